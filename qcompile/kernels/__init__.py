@@ -1,0 +1,1 @@
+"""Generated GEMM kernels: vector C++ for CPUs and Triton for GPUs."""

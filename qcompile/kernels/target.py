@@ -1,0 +1,40 @@
+"""What the compiler needs from a kind of device."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from qcompile.gemm import GemmSpec
+from qcompile.numerics import QuantizedWeight
+from qcompile.schemes import Scheme
+
+
+class Target(Protocol):
+    @property
+    def name(self) -> str:
+        """Such as "avx2" or "sm_90". Targets of one name and device share packed weights."""
+
+    @property
+    def is_gpu(self) -> bool:
+        """Whether options take their defaults for a GPU. True of an emulated one too."""
+
+    @property
+    def has_fp8(self) -> bool:
+        """Whether schemes with fp8 weights or inputs can run."""
+
+    def pack(self, weights: Sequence[QuantizedWeight], scheme: Scheme) -> list[Tensor]:
+        """Lays sibling weights out for the kernels: one copy for every M, input dtype and epilogue."""
+
+    def prepare(self, spec: GemmSpec) -> list[str]:
+        """Gets the spec's kernels ready, or starts to, and returns their names for the report."""
+
+    def sources(self, spec: GemmSpec) -> dict[str, str]:
+        """The generated code, by file name."""
+
+    def emit(self, graph: Graph, x: Node, packed: list[Node], operands: list[Node], spec: GemmSpec) -> Node:
+        """Adds the call that computes `gemm.qlinear` for `x` [M, K], and returns its list of outputs.
+
+        `x` and the operands may have any strides.
+        """
