@@ -1,0 +1,40 @@
+"""The CPU target: threaded vector C++."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from qcompile.gemm import GemmSpec
+from qcompile.kernels.cpp import launch, source
+from qcompile.kernels.cpp.isa import Isa
+from qcompile.kernels.cpp.pack import pack
+from qcompile.numerics import QuantizedWeight
+from qcompile.schemes import Scheme
+
+
+@dataclass(frozen=True)
+class CppTarget:
+    isa: Isa
+    is_gpu = False
+    has_fp8 = True
+
+    @property
+    def name(self) -> str:
+        return self.isa.name
+
+    def pack(self, weights: Sequence[QuantizedWeight], scheme: Scheme) -> list[Tensor]:
+        return [pack(weights, scheme, self.isa)]
+
+    def prepare(self, spec: GemmSpec) -> list[str]:
+        launch.start_build(spec, self.isa)
+        return [launch.kernel_name(spec, self.isa)]
+
+    def sources(self, spec: GemmSpec) -> dict[str, str]:
+        return {f"{launch.kernel_name(spec, self.isa)}.cpp": source.render(spec, self.isa)}
+
+    def emit(self, graph: Graph, x: Node, packed: list[Node], operands: list[Node], spec: GemmSpec) -> Node:
+        arguments = (x, *packed, operands, spec.key, self.name)
+        return graph.call_function(torch.ops.qcompile.cpp_gemm.default, arguments)

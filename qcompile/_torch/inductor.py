@@ -1,0 +1,93 @@
+"""Inductor: compiling a graph, building C++ in its code cache, and calling that from its wrapper."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch._inductor import ir, lowering
+from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.codecache import CppPythonBindingsCodeCache
+from torch._inductor.exc import InvalidCxxCompiler
+from torch._inductor.virtualized import V
+
+
+class _CodeCache(CppPythonBindingsCodeCache):
+    @classmethod
+    def _get_uncompiled_header(cls, device: str) -> None:
+        """Our kernels need none of ATen, whose precompiled header takes longer to load than they to build."""
+
+
+def build_cpp(code: str, types: Sequence[str], flags: Sequence[str]) -> Callable[[], Callable[..., None]]:
+    """Starts to build the function `kernel` of `code`. The cache is keyed on the code and all the flags."""
+    try:
+        return _CodeCache.load_pybinding_async(types, code, submit_fn=AsyncCompile.submit, extra_flags=flags)
+    except InvalidCxxCompiler as error:
+        raise RuntimeError(
+            "qcompile builds its CPU kernels with a C++ compiler and found none: "
+            "install g++ or clang++, or name one in the CXX environment variable."
+        ) from error
+
+
+class DirectCall(NamedTuple):
+    """The call `name(*inputs, *outputs, *sizes)`, where `name = loader(*loader_arguments)` at import."""
+
+    name: str
+    loader: Callable[..., Callable[..., None]]
+    loader_arguments: tuple[str, ...]
+    inputs: list[Any]
+    outputs: list[tuple[tuple[Any, ...], torch.dtype]]
+    sizes: list[Any]
+
+
+def lowers_to_direct_call(op: Any) -> Callable[[Callable[..., DirectCall]], None]:
+    """Has Inductor call a kernel on contiguous buffers of its own, with no dispatcher in between."""
+
+    def register(describe: Callable[..., DirectCall]) -> None:
+        through_dispatcher = lowering.fallback_handler(op, add_to_fallback_set=False)
+
+        @lowering.register_lowering(op, type_promotion_kind=None)
+        def lower(*arguments: Any) -> Any:
+            if V.graph.cpp_wrapper:
+                return through_dispatcher(*arguments)
+            call = describe(*arguments)
+            device = call.inputs[0].get_device()
+            outputs = [
+                lowering.empty_strided(size, None, dtype=dtype, device=device) for size, dtype in call.outputs
+            ]
+            _DirectCallKernel(call, outputs)
+            return outputs
+
+        # Our lowering picks the input layouts; by default Inductor would first restore the eager ones.
+        lowering.add_layout_constraint(op, None)
+
+    return register
+
+
+class _DirectCallKernel(ir.ExternKernel):
+    """Fills its outputs as mutations, which is how Inductor runs user-written Triton kernels too."""
+
+    def __init__(self, call: DirectCall, outputs: list[Any]) -> None:
+        inputs = [self.require_contiguous(self.realize_input(tensor)) for tensor in call.inputs]
+        buffers = self.unwrap_storage([*inputs, *map(self.realize_input, outputs)])
+        nothing = ir.NoneLayout(device=outputs[0].get_device())
+        super().__init__(None, nothing, buffers, tuple(call.sizes))
+        self.call = call._replace(inputs=[], outputs=[])
+        self.mutation_outputs = [ir.MutationOutput(nothing, output, self) for output in outputs]
+        V.graph.register_operation(self)
+
+    def get_outputs(self) -> list[ir.Buffer]:
+        return list(self.mutation_outputs)
+
+    def should_allocate(self) -> bool:
+        return False
+
+    def get_unbacked_symbol_defs(self) -> Any:
+        return ir.OrderedSet()
+
+    def codegen(self, wrapper: Any) -> None:
+        name, loader = self.call.name, self.call.loader
+        if name not in wrapper.src_to_kernel:
+            wrapper.src_to_kernel[name] = name
+            wrapper.add_import_once(f"from {loader.__module__} import {loader.__name__}")
+            wrapper.define_kernel(name, f"{loader.__name__}{self.call.loader_arguments!r}", gpu=False)
+        wrapper.writeline(f"{name}({', '.join(self.codegen_args())})")

@@ -1,0 +1,77 @@
+// Loads, stores and the functions that epilogues call, on fp32 vectors.
+
+INLINE Floats load(const float* from) { return read<Floats>(from); }
+INLINE Floats load(const BFloat16* from) { return (Floats)(widen(read<Halves>(from)) << 16); }
+INLINE Floats load(const Float16* from) { return from_float16(read<Halves>(from)); }
+
+INLINE void store(float* to, Floats values) { write(to, values); }
+INLINE void store(Float16* to, Floats values) { write(to, to_float16(values)); }
+INLINE void store(BFloat16* to, Floats values) {
+  const Words bits = (Words)values;
+  write(to, narrow(values == values ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : Words() + 0x7FC0));
+}
+
+// Row ends: no byte past `count` values is touched, and the missing lanes read as zero.
+template <class T> __attribute__((noinline)) Floats load_tail(const T* from, int64_t count) {
+  T lanes[LANES] = {};
+  if (count > 0) memcpy(lanes, from, count * sizeof(T));
+  return load(lanes);
+}
+template <class T> __attribute__((noinline)) void store_tail(T* to, Floats values, int64_t count) {
+  T lanes[LANES];
+  store(lanes, values);
+  memcpy(to, lanes, count * sizeof(T));
+}
+template <class T> INLINE Floats load(const T* from, int64_t count) {
+  return __builtin_expect(count >= LANES, 1) ? load(from) : load_tail(from, count);
+}
+template <class T> INLINE void store(T* to, Floats values, int64_t count) {
+  __builtin_expect(count >= LANES, 1) ? store(to, values) : store_tail(to, values, count);
+}
+
+template <class T> INLINE Floats rounded(Floats values) {
+  T lanes[LANES];
+  store(lanes, values);
+  return load(lanes);
+}
+
+INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7FFFFFFF); }
+INLINE Floats with_sign_of(Floats size, Floats x) { return (Floats)((Words)size | ((Words)x & 0x80000000)); }
+INLINE Floats maximum(Floats a, Floats b) { return (a > b) | (a != a) ? a : b; }
+INLINE Floats minimum(Floats a, Floats b) { return (a < b) | (a != a) ? a : b; }
+
+// Rounds to the nearest multiple of `unit`, a power of two, with ties to even. Needs |x| < 2^22 * unit.
+INLINE Floats round_to(Floats x, Floats unit) { return (x + unit * 0x1.8p23f) - unit * 0x1.8p23f; }
+
+template <class... Rest> INLINE Floats polynomial(Floats x, float constant, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) return splat(constant);
+  else return fma(polynomial(x, rest...), x, splat(constant));
+}
+
+INLINE Floats exp(Floats x) {
+  x = x < -104.0f ? splat(-104.0f) : x;
+  x = x > 89.0f ? splat(89.0f) : x;
+  const Floats doublings = round_to(x * 1.44269504f, splat(1.0f));
+  // ln 2 comes in two parts, of which the first has an exact product.
+  const Floats rest = fma(doublings, splat(-1.42860677e-6f), fma(doublings, splat(-0.693145752f), x));
+  const Floats series = polynomial(rest, 1.0f, 1.0f, 1 / 2.0f, 1 / 6.0f, 1 / 24.0f, 1 / 120.0f, 1 / 720.0f);
+  // Two factors, since one would leave the exponent range before the result does.
+  const Ints all = to_ints(doublings), half = all >> 1;
+  return series * (Floats)((half + 127) << 23) * (Floats)((all - half + 127) << 23);
+}
+
+INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exp(-x)); }
+
+// Near zero the closed forms below cancel, so a Taylor series takes over.
+INLINE Floats tanh(Floats x) {
+  const Floats series = x * polynomial(x * x, 1.0f, -1 / 3.0f, 2 / 15.0f, -17 / 315.0f);
+  return magnitude(x) < 0.25f ? series : 1.0f - 2.0f / (exp(x + x) + 1.0f);
+}
+
+// Abramowitz and Stegun, formula 7.1.26: within 1.5e-7.
+INLINE Floats erf(Floats x) {
+  const Floats t = 1.0f / fma(magnitude(x), splat(0.3275911f), splat(1.0f));
+  const Floats tail = t * polynomial(t, 0.254829592f, -0.284496736f, 1.421413741f, -1.453152027f, 1.061405429f);
+  const Floats series = x * 1.12837917f * polynomial(x * x, 1.0f, -1 / 3.0f, 1 / 10.0f, -1 / 42.0f);
+  return magnitude(x) < 0.25f ? series : with_sign_of(magnitude(1.0f - tail * exp(-x * x)), x);
+}

@@ -1,0 +1,36 @@
+// Vectors of LANES 32-bit values, in the compiler's own extension so that operators work everywhere.
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+
+struct BFloat16 { uint16_t bits; };
+struct Float16 { uint16_t bits; };
+
+#define INLINE inline __attribute__((always_inline))
+// Arrays of vectors stay in registers only if every loop over them is unrolled.
+#define UNROLL _Pragma("GCC unroll 16")
+
+template <class T> INLINE T read(const void* from) {
+  T value;
+  memcpy(&value, from, sizeof value);
+  return value;
+}
+template <class T> INLINE void write(void* to, T value) { memcpy(to, &value, sizeof value); }
+
+INLINE Floats splat(float value) { return value - Floats(); }
+INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
+INLINE Ints to_ints(Floats values) { return __builtin_convertvector(values, Ints); }
+INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Combines all lanes in a tree.
+template <class T, int COUNT = LANES, class Vector, class Combine> INLINE T reduce(Vector values, Combine combine) {
+  if constexpr (COUNT == 2) {
+    return combine(values[0], values[1]);
+  } else {
+    typedef T Half __attribute__((vector_size(2 * COUNT)));
+    const char* bytes = (const char*)&values;
+    return reduce<T, COUNT / 2>(combine(read<Half>(bytes), read<Half>(bytes + sizeof(Half))), combine);
+  }
+}
