@@ -1,0 +1,144 @@
+"""What the Triton kernels compile to: registers, spills, shared memory and the main loop. Needs no GPU.
+
+python -m benchmarks.sass [--architectures sm_90 sm_80] [--schemes W4A16 FP8] [--dtype float16] [--opcodes]
+"""
+
+import argparse
+import math
+import re
+import subprocess
+import tempfile
+from collections import Counter
+from typing import NamedTuple
+
+import torch
+import triton
+
+from qcompile.epilogue import call, product
+from qcompile.gemm import GemmSpec, Output
+from qcompile.kernels.triton import launch, offline
+from qcompile.kernels.triton.codegen import Kernel
+from qcompile.kernels.triton.devices import EMULATED, Gpu
+from qcompile.schemes import HEAD, InputFormat, Scheme, WeightFormat
+
+SCHEMES = {
+    "W4A16": Scheme(WeightFormat("int4", 64, symmetric=False)),
+    "W4A16-g32": Scheme(WeightFormat("int4", 32, symmetric=False)),
+    "W4A16-g128": Scheme(WeightFormat("int4", 128, symmetric=False)),
+    "W8A16": Scheme(WeightFormat("int8")),
+    "FP8-A16": Scheme(WeightFormat("fp8")),
+    "W8A8": Scheme(WeightFormat("int8"), InputFormat("int8", 128)),
+    "W8A8-token": Scheme(WeightFormat("int8"), InputFormat("int8")),
+    "W4A8": Scheme(WeightFormat("int4", 64, symmetric=False), InputFormat("int8", 128)),
+    "W4A8-fp8": Scheme(WeightFormat("int4", 64, symmetric=False), InputFormat("fp8")),
+    "FP8": Scheme(WeightFormat("fp8"), InputFormat("fp8")),
+    "head": HEAD,
+}
+
+
+class Assembly(NamedTuple):
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
+    loop: Counter[str]
+    """The opcodes of the innermost loop that uses the tensor cores."""
+
+    def opcodes(self, pattern: str) -> int:
+        return sum(count for opcode, count in self.loop.items() if re.search(pattern, opcode))
+
+    def instructions_per_weight(self, rows: int) -> float:
+        """Counts weights from the multiplications with `rows` input rows, so unrolling cannot mislead it."""
+        products = sum(count * _products_per_thread(opcode) for opcode, count in self.loop.items())
+        return self.loop.total() / (products / rows)
+
+
+def disassemble(kernel: Kernel, gpu: Gpu) -> Assembly:
+    compiled = offline.compile_for(kernel, gpu)
+    tools = triton.knobs.nvidia
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        usage, listing = (
+            subprocess.run([*command, cubin.name], capture_output=True, text=True, check=True).stdout
+            for command in ([tools.cuobjdump.path, "-res-usage"], [tools.nvdisasm.path, "-c"])
+        )
+    resources = dict(re.findall(r"(REG|STACK):(\d+)", usage))
+    return Assembly(
+        int(resources["REG"]), int(resources["STACK"]), compiled.metadata.shared, _main_loop(listing)
+    )
+
+
+def _main_loop(listing: str) -> Counter[str]:
+    opcodes: list[str] = []
+    labels: dict[str, int] = {}
+    loops = []
+    for line in listing.splitlines():
+        if label := re.match(r"(\.L_x_\d+):", line):
+            labels[label[1]] = len(opcodes)
+        elif instruction := re.match(r"\s+/\*[0-9a-f]+\*/\s+(?:@\S+ )?([\w.]+)", line):
+            opcodes.append(instruction[1])
+            destination = re.search(r"BRA.*(\.L_x_\d+)", line)
+            if destination and destination[1] in labels:
+                loops.append(opcodes[labels[destination[1]] :])
+    return Counter(min((loop for loop in loops if "MMA" in "".join(loop)), key=len, default=[]))
+
+
+def _products_per_thread(opcode: str) -> float:
+    if shape := re.search(r"GMMA\.(\d+)x(\d+)x(\d+)", opcode):
+        return math.prod(map(int, shape.groups())) / 128
+    if shape := re.match(r"[HIQ]MMA\.(16)(8)(\d+)", opcode):
+        return math.prod(map(int, shape.groups())) / 32
+    return 0
+
+
+def layer(
+    scheme: Scheme, k: int, widths: tuple[int, ...], dtype: torch.dtype, gated: bool = False
+) -> GemmSpec:
+    """Sibling projections, or a SwiGLU pair."""
+    outputs = tuple(Output((index,), product(index), dtype) for index in range(len(widths)))
+    if gated:
+        outputs = (Output((0, 1), call("mul", call("silu", product(0)), product(1)), dtype),)
+    return GemmSpec(scheme, k, widths, dtype, (), outputs)
+
+
+def runs_on(scheme: Scheme, gpu: Gpu) -> bool:
+    return gpu.has_fp8 or all(format is None or format.dtype != "fp8" for format in scheme)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--architectures", nargs="+", choices=EMULATED, default=["sm_90"])
+    parser.add_argument("--schemes", nargs="+", choices=SCHEMES, default=list(SCHEMES))
+    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    parser.add_argument("--gated", action="store_true", help="a 14336 x 4096 SwiGLU pair, not 4096 x 4096")
+    parser.add_argument("--opcodes", action="store_true", help="list each main loop's instructions")
+    arguments = parser.parse_args()
+
+    widths = (14336, 14336) if arguments.gated else (4096,)
+    print(f"Triton {triton.__version__}, {arguments.dtype}, K = 4096, N = {widths}\n")
+    print(
+        "| GPU | Scheme | M up to | Tile M x N, splits | Registers | Spilled | Shared KiB | MMA | Per weight |"
+    )
+    print("|---" * 9 + "|")
+    for gpu in map(EMULATED.__getitem__, arguments.architectures):
+        for name in arguments.schemes:
+            if not runs_on(SCHEMES[name], gpu) or (arguments.gated and SCHEMES[name].weights.centred):
+                continue
+            spec = layer(SCHEMES[name], 4096, widths, getattr(torch, arguments.dtype), arguments.gated)
+            plan = launch.plan_for(spec, gpu)
+            for (most_rows, tile), (kernel, *_) in plan.families.items():
+                code = disassemble(kernel, gpu)
+                units = "/".join(sorted({opcode.split(".")[0] for opcode in code.loop if "MMA" in opcode}))
+                print(
+                    f"| {gpu.architecture} | {name} | {most_rows or 'any'} "
+                    f"| {tile.block_m} x {tile.block_n}, {tile.splits} | {code.registers} "
+                    f"| {code.spilled_bytes} | {code.shared_bytes / 1024:.0f} | {units} "
+                    f"| {code.instructions_per_weight(tile.block_m * plan.arithmetic.terms):.2f} |",
+                    flush=True,
+                )
+                if arguments.opcodes:
+                    print("   ", *(f"{count} {opcode}," for opcode, count in code.loop.most_common()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,160 @@
+"""The one packed copy of sibling weights that every kernel reads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from qcompile.numerics import QuantizedWeight
+from qcompile.schemes import Scheme
+
+BLOCK_K = 128
+"""The K values that one turn of a main loop takes. K is padded to a multiple."""
+
+LARGEST_BLOCK_N = 128
+
+ROW_ALIGNMENT = 16
+"""Each sibling starts at a multiple of this many rows, which keeps loads of its scales wide."""
+
+
+def ceil_div(size: int, step: int) -> int:
+    return (size + step - 1) // step
+
+
+def round_up(size: int, step: int) -> int:
+    return ceil_div(size, step) * step
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Siblings are stacked along N and cut along K into slabs, so that a tile is contiguous in memory.
+
+    - `codes` [slabs, rows, row_length]. Codes that the tensor cores read as they are stay bytes, in the
+      order of K. The others are int32 words in fragment order: see `_in_fragment_order`.
+    - `groups` [groups, rows], int32: a bf16 scale in the upper half and the zero point in the lowest byte.
+    - `channel_scale` [rows], fp32: the rest of the scale. For grouped formats it is the power of two that
+      puts the row's largest group scale in [1, 2), where fp16 neither overflows nor runs out of bits.
+    - `column_scale` and `mean` [padded_k], fp32, for centred formats only.
+    """
+
+    scheme: Scheme
+    k: int
+    widths: tuple[int, ...]
+
+    @property
+    def padded_k(self) -> int:
+        return round_up(self.k, BLOCK_K)
+
+    @property
+    def blocks(self) -> int:
+        return self.padded_k // BLOCK_K
+
+    @property
+    def starts(self) -> list[int]:
+        """Each sibling's first row."""
+        return list(accumulate((round_up(n, ROW_ALIGNMENT) for n in self.widths[:-1]), initial=0))
+
+    @property
+    def rows(self) -> int:
+        """Enough that loads need no mask: a sibling's last tile may run on into the next, or into padding."""
+        siblings = zip(self.starts, self.widths, strict=True)
+        return max(start + round_up(n, LARGEST_BLOCK_N) for start, n in siblings)
+
+    @property
+    def uniform_depth(self) -> int:
+        """The longest stretch of a block over which no scale changes."""
+        weights, inputs = self.scheme
+        return min(BLOCK_K, weights.group_length or BLOCK_K, (inputs and inputs.group_size) or BLOCK_K)
+
+    @property
+    def slab_depth(self) -> int:
+        """The K values in a slab: those of one `tl.dot`, for 16-bit models."""
+        weights, inputs = self.scheme
+        return BLOCK_K if weights.bits == 4 and not inputs else self.uniform_depth
+
+    @property
+    def in_words(self) -> bool:
+        return self.scheme.weights.bits == 4 or not self.scheme.inputs
+
+    @property
+    def row_length(self) -> int:
+        return self.slab_depth * self.scheme.weights.bits // 32 if self.in_words else self.slab_depth
+
+    @property
+    def lanes(self) -> int:
+        """The weights in one 32-bit register of a tensor core's operand."""
+        return 4 if self.scheme.inputs else 2
+
+    @property
+    def registers(self) -> int:
+        """The operand registers that one word unpacks to."""
+        return 32 // self.scheme.weights.bits // self.lanes
+
+    @property
+    def dtypes(self) -> dict[str, torch.dtype]:
+        """The packed tensors, in order, by the names that kernels give them."""
+        weights = self.scheme.weights
+        byte = torch.float8_e4m3fn if weights.dtype == "fp8" else torch.int8
+        dtypes = {"codes": torch.int32 if self.in_words else byte, "groups": torch.int32}
+        floats = ["channel_scale", "column_scale", "mean"] if weights.centred else ["channel_scale"]
+        return dtypes | dict.fromkeys(floats, torch.float32)
+
+
+def pack(weights: Sequence[QuantizedWeight], scheme: Scheme) -> list[Tensor]:
+    layout = Layout(scheme, weights[0].codes.shape[1], tuple(len(weight.codes) for weight in weights))
+    group_count = ceil_div(layout.padded_k, scheme.weights.group_length or layout.padded_k)
+    shapes = {
+        "codes": (layout.padded_k // layout.slab_depth, layout.rows, layout.row_length),
+        "groups": (group_count, layout.rows),
+        "channel_scale": (layout.rows,),
+        "column_scale": (layout.padded_k,),
+        "mean": (layout.padded_k,),
+    }
+    device = weights[0].codes.device
+    packed = {
+        name: torch.zeros(shapes[name], dtype=dtype, device=device) for name, dtype in layout.dtypes.items()
+    }
+    for start, weight in zip(layout.starts, weights, strict=True):
+        rows = slice(start, start + len(weight.codes))
+        packed["codes"][:, rows] = _slabs(weight.codes, layout).transpose(0, 1)
+        groups, channel_scale = _groups_and_channel_scale(weight)
+        packed["groups"][: groups.shape[1], rows] = groups.T
+        packed["channel_scale"][rows] = channel_scale
+        if weight.column_scale is not None and weight.mean is not None:
+            packed["column_scale"][: layout.k] = weight.column_scale
+            packed["mean"][: layout.k] = weight.mean
+    return list(packed.values())
+
+
+def _slabs(codes: Tensor, layout: Layout) -> Tensor:
+    """[N, K] codes as [N, slabs, row_length]. Any finite code will do for padding, as it meets zeros."""
+    padded = torch.nn.functional.pad(codes.view(torch.uint8), (0, layout.padded_k - layout.k))
+    slabs = padded.unflatten(1, (-1, layout.slab_depth))
+    if layout.in_words:
+        return _in_fragment_order(slabs, layout)
+    return (slabs ^ layout.scheme.weights.middle_code).view(layout.dtypes["codes"])
+
+
+def _in_fragment_order(slabs: Tensor, layout: Layout) -> Tensor:
+    """Puts side by side the codes that one thread hands to the tensor cores.
+
+    Four threads share a row of the left operand. They take turns along K, a register's worth of lanes each,
+    so K counts (word, register, thread, lane). Storing (thread, word, lane, register) gives each thread one
+    wide load, and each of its registers one shift and one mask, with no exchange between threads.
+    """
+    codes = slabs.unflatten(2, (-1, layout.registers, 4, layout.lanes)).permute(0, 1, 4, 2, 5, 3).flatten(2)
+    if layout.scheme.weights.bits == 4:
+        codes = codes[..., 0::2] | codes[..., 1::2] << 4
+    return codes.contiguous().view(torch.int32)
+
+
+def _groups_and_channel_scale(weight: QuantizedWeight) -> tuple[Tensor, Tensor]:
+    channel_scale = weight.scale.amax(1)
+    if not weight.format.group_length:
+        return weight.zero_point.int(), channel_scale
+    exponent = (channel_scale.view(torch.int32) >> 23 & 0xFF).clamp(1, 253)
+    channel_scale = (exponent << 23).view(torch.float32)
+    relative = (weight.scale / channel_scale[:, None]).view(torch.int32)
+    return relative & ~0xFFFF | weight.zero_point, channel_scale

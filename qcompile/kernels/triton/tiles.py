@@ -1,0 +1,132 @@
+"""Which tile serves which M: from a table of measurements where there is one, and otherwise by rule."""
+
+import json
+import re
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from qcompile.gemm import FLOAT_DTYPES
+from qcompile.kernels.triton.arithmetic import Arithmetic
+from qcompile.kernels.triton.devices import Gpu
+from qcompile.kernels.triton.layout import BLOCK_K, LARGEST_BLOCK_N, ceil_div
+
+ROW_LIMITS = (16, 64, 256, None)
+"""The largest M of each family. The last has no limit."""
+
+_FEWEST_BLOCKS_PER_SPLIT = 4
+_MOST_SPLITS = 8
+
+
+class Tile(NamedTuple):
+    """`block_n` counts the rows of one accumulator, and `splits` the programs that share its K."""
+
+    block_m: int
+    block_n: int
+    warps: int
+    stages: int
+    splits: int = 1
+
+
+class Family(NamedTuple):
+    """Serves every M above the previous family's limit, up to its own."""
+
+    most_rows: int | None
+    tile: Tile
+
+
+def families(arithmetic: Arithmetic, gpu: Gpu) -> list[Family]:
+    """In order of M. Neighbours with one tile are merged, to save a compilation and an empty launch."""
+    measured = _table(table_path(gpu)).get(table_key(arithmetic), {})
+    tiles = [
+        Tile(**measured[str(limit)]) if str(limit) in measured else by_rule(arithmetic, gpu, limit)
+        for limit in ROW_LIMITS
+    ]
+    following = [*tiles[1:], None]
+    return [
+        Family(*family)
+        for *family, after in zip(ROW_LIMITS, tiles, following, strict=True)
+        if family[1] != after
+    ]
+
+
+def by_rule(arithmetic: Arithmetic, gpu: Gpu, most_rows: int | None) -> Tile:
+    """The largest tile that fits and leaves work for every multiprocessor, with K split if none does."""
+    tiles = [tile for tile in _by_preference(most_rows) if fits(arithmetic, gpu, tile)]
+    if most_rows is None:
+        return tiles[0]
+
+    def programs(tile: Tile) -> int:
+        return sum(column_tiles(arithmetic, tile)) * ceil_div(most_rows, tile.block_m)
+
+    # Narrower tiles only share the work out. Fewer rows would unpack each weight more often.
+    tiles = [tile for tile in tiles if tile.block_m >= min(tiles[0].block_m, 64)]
+    tile = next((t for t in tiles if 10 * programs(t) >= 9 * gpu.multiprocessors), None)
+    tile = tile or max(tiles, key=programs)
+    if most_rows > 64:
+        return tile
+    # Streaming weights takes two blocks on a multiprocessor, so that one loads while the other unpacks.
+    return split(arithmetic, tile, min(2 * gpu.multiprocessors // programs(tile), _MOST_SPLITS))
+
+
+def split(arithmetic: Arithmetic, tile: Tile, most_splits: int) -> Tile:
+    """Shares K among at most `most_splits` programs, none of them idle."""
+    blocks = arithmetic.layout.blocks
+    splits = max(1, min(most_splits, blocks // _FEWEST_BLOCKS_PER_SPLIT))
+    return tile._replace(splits=ceil_div(blocks, ceil_div(blocks, splits)))
+
+
+def fits(arithmetic: Arithmetic, gpu: Gpu, tile: Tile) -> bool:
+    """Estimates registers and shared memory. `benchmarks/sass.py` shows what the compiler really takes."""
+    weight_rows = arithmetic.accumulators * tile.block_n
+    operand_bytes = arithmetic.operand_dtype.itemsize
+    threads = 32 * tile.warps
+    keeps_two_sums = (
+        arithmetic.sums_each_dot or (arithmetic.operand_dtype.is_floating_point and operand_bytes == 1)
+    )
+    registers = weight_rows * tile.block_m * (2 if keeps_two_sums else 1) // threads
+    if arithmetic.layout.in_words:
+        registers += weight_rows * BLOCK_K * operand_bytes // 4 // threads
+    if arithmetic.scales_sums_by_input or arithmetic.corrects_zero_point:
+        registers += tile.block_m // 4
+
+    weight_bytes = weight_rows * BLOCK_K * arithmetic.spec.scheme.weights.bits // 8
+    input_bytes = tile.block_m * BLOCK_K * operand_bytes * arithmetic.terms
+    scale_bytes = (weight_rows + 2 * tile.block_m) * 4 * BLOCK_K // arithmetic.layout.uniform_depth
+    return registers <= 176 and tile.stages * (weight_bytes + input_bytes + scale_bytes) <= gpu.shared_memory
+
+
+def column_tiles(arithmetic: Arithmetic, tile: Tile) -> list[int]:
+    """How many programs lie side by side across each output."""
+    spec = arithmetic.spec
+    return [
+        ceil_div(spec.width(output) * len(output.weights), tile.block_n * arithmetic.accumulators)
+        for output in spec.outputs
+    ]
+
+
+def table_path(gpu: Gpu) -> Path:
+    return Path(__file__).with_name(f"tiles-{re.sub(r'[^a-z0-9]+', '-', gpu.model.lower())}.json")
+
+
+def table_key(arithmetic: Arithmetic) -> str:
+    """What a main loop's speed depends on. Epilogues are left out, so that they share entries."""
+    spec = arithmetic.spec
+    widths = " + ".join(f"{len(output.weights)}x{spec.width(output)}" for output in spec.outputs)
+    return f"{spec.scheme}; {FLOAT_DTYPES[spec.input_dtype]}; K={spec.k}; N={widths}"
+
+
+@cache
+def _table(path: Path) -> dict[str, dict[str, dict[str, int]]]:
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def _by_preference(most_rows: int | None) -> list[Tile]:
+    """wgmma wants 64 weight rows for every four warps, and at least 16 input rows."""
+    return [
+        Tile(block_m, block_n, warps, stages)
+        for block_m in (128, 64, 32, 16)
+        if block_m <= (most_rows or block_m)
+        for block_n, warps in ((LARGEST_BLOCK_N, 4 if block_m == 16 else 8), (64, 4))
+        for stages in (4, 3)
+    ]

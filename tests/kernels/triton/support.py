@@ -1,0 +1,58 @@
+"""Running a spec's kernels on CPU tensors, and judging what they give."""
+
+import torch
+
+from qcompile import numerics
+from qcompile.kernels.triton import launch, layout
+from qcompile.kernels.triton.arithmetic import Arithmetic
+from qcompile.kernels.triton.devices import EMULATED
+from qcompile.kernels.triton.interpreter import interpret
+from qcompile.schemes import InputFormat, Scheme, WeightFormat
+from tests.kernels import cases
+
+H100 = EMULATED["sm_90"]
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+
+W4A16 = Scheme(WeightFormat("int4", 64, symmetric=False))
+W8A8 = Scheme(WeightFormat("int8"), cases.INT8_INPUTS)
+FP8 = Scheme(WeightFormat("fp8"), cases.FP8_INPUTS)
+
+# The shared list, and the branches that only the GPU templates have.
+SCHEMES = [
+    *cases.COVERING_SCHEMES,
+    W4A16,
+    FP8,
+    Scheme(WeightFormat("int4", 256)),
+    Scheme(WeightFormat("int4", symmetric=False)),
+    Scheme(WeightFormat("int8", 32, symmetric=False)),
+    Scheme(WeightFormat("int8", 64, symmetric=False), InputFormat("int8")),
+]
+
+
+def interpret_only(kernel, grid, arguments):
+    """A launcher that skips the compiler, which takes most of an emulated launch's time."""
+    interpret(kernel.function, grid, arguments)
+
+
+def run(spec, x, weights, operands, plan=None, launcher=interpret_only):
+    packed = layout.pack(weights, spec.scheme)
+    return launch.run(plan or launch.plan_for(spec, H100), x, packed, operands, launcher)
+
+
+def as_multiplied(spec, weights):
+    """The weights, rounded to the model's dtype if the kernel does so. That is its one departure from
+    `qlinear`, and doing the same here keeps the shared tolerance."""
+    if not Arithmetic(spec).scales_weights:
+        return weights
+    matrices = [numerics.dequantize_weight(weight).to(spec.input_dtype) for weight in weights]
+    one, zero = (torch.full((1, 1), value, device=matrices[0].device) for value in (1.0, 0.0))
+    return [numerics.QuantizedWeight(WeightFormat("int4"), matrix, one, zero) for matrix in matrices]
+
+
+def assert_matches(outputs, spec, x, weights, operands):
+    cases.assert_matches_specification(outputs, spec, x, as_multiplied(spec, weights), operands)
+
+
+def check(spec, m, **how):
+    arguments = cases.random_arguments(spec, m)
+    assert_matches(run(spec, *arguments, **how), spec, *arguments)
