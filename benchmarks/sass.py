@@ -116,9 +116,7 @@ def main() -> None:
 
     widths = (14336, 14336) if arguments.gated else (4096,)
     print(f"Triton {triton.__version__}, {arguments.dtype}, K = 4096, N = {widths}\n")
-    print(
-        "| GPU | Scheme | M up to | Tile M x N, splits | Registers | Spilled | Shared KiB | MMA | Per weight |"
-    )
+    print("| GPU | Scheme | M up to | Tile, splits | Registers | Spilled | Shared KiB | MMA | Per weight |")
     print("|---" * 9 + "|")
     for gpu in map(EMULATED.__getitem__, arguments.architectures):
         for name in arguments.schemes:

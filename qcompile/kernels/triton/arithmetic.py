@@ -26,15 +26,15 @@ class Arithmetic:
 
     @property
     def terms(self) -> int:
-        """How many tensor-core operands add up to one input value.
+        """How many rows of the tensor cores' operand add up to one input row.
 
-        Three bf16 terms hold all 24 bits of an fp32, where tf32 would keep 11. Two hold 16 bits of a
-        16-bit input times its column scale.
+        Three bf16 terms hold all 24 bits of an fp32, where tf32 would keep 11, and a fourth of zeros makes
+        a power of two. Two hold 16 bits of a 16-bit input times its column scale.
         """
         if self.spec.scheme.inputs:
             return 1
         if self.spec.input_dtype == torch.float32:
-            return 3
+            return 4
         return 2 if self.spec.scheme.weights.centred else 1
 
     @property
@@ -85,17 +85,20 @@ class Arithmetic:
         )
 
     @property
-    def input_buffers(self) -> dict[str, tuple[torch.dtype, int, int]]:
-        """What the first kernel writes, as (dtype, a, b) for the shape [a, M, b]."""
+    def input_buffers(self) -> dict[str, tuple[torch.dtype, int]]:
+        """What the first kernel writes: each buffer's dtype, and its values for one input row.
+
+        `x_values` is [M, values]. The others are [values, M], with M padded so that loads need no mask.
+        """
         weights, inputs = self.spec.scheme
         k = self.layout.padded_k
         buffers = {}
         if self.prepares_input:
-            buffers["x_values"] = self.operand_dtype, 1, self.terms * k
+            buffers["x_values"] = self.operand_dtype, self.terms * k
         if inputs:
-            buffers["x_scale"] = torch.float32, k // (inputs.group_size or k), 1
+            buffers["x_scale"] = torch.float32, k // (inputs.group_size or k)
         if self.corrects_zero_point:
-            buffers["x_sum"] = torch.int32, k // self.depth, 1
+            buffers["x_sum"] = torch.int32, k // self.depth
         if weights.centred:
-            buffers["x_dot_mean"] = torch.float32, 1, 1
+            buffers["x_dot_mean"] = torch.float32, 1
         return buffers

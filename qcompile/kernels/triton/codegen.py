@@ -15,7 +15,7 @@ from qcompile import epilogue
 from qcompile.gemm import GemmSpec, Output
 from qcompile.kernels.triton import ptx
 from qcompile.kernels.triton.arithmetic import Arithmetic
-from qcompile.kernels.triton.layout import BLOCK_K, ROW_ALIGNMENT, ceil_div
+from qcompile.kernels.triton.layout import BLOCK_K, LARGEST_BLOCK_M, ROW_ALIGNMENT, ceil_div
 from qcompile.kernels.triton.tiles import Family, column_tiles
 from qcompile.numerics import SMALLEST_SCALE
 
@@ -27,7 +27,11 @@ _TEMPLATES = jinja2.Environment(
     keep_trailing_newline=True,
 )
 _TEMPLATES.globals.update(
-    BLOCK_K=BLOCK_K, ROW_ALIGNMENT=ROW_ALIGNMENT, SMALLEST_SCALE=SMALLEST_SCALE, ceil_div=ceil_div
+    BLOCK_K=BLOCK_K,
+    PADDED_M=f"tl.cdiv(M, {LARGEST_BLOCK_M}) * {LARGEST_BLOCK_M}",
+    ROW_ALIGNMENT=ROW_ALIGNMENT,
+    SMALLEST_SCALE=SMALLEST_SCALE,
+    ceil_div=ceil_div,
 )
 _TEMPLATES.filters["tl"] = {
     torch.float32: "tl.float32",
@@ -119,7 +123,7 @@ def gemm_kernels(arithmetic: Arithmetic, family: Family, inline_ptx: bool) -> li
 
 
 def _buffer_dtypes(arithmetic: Arithmetic) -> dict[str, torch.dtype]:
-    return {name: dtype for name, (dtype, _, _) in arithmetic.input_buffers.items()}
+    return {name: dtype for name, (dtype, _) in arithmetic.input_buffers.items()}
 
 
 def _label(arithmetic: Arithmetic) -> str:

@@ -13,7 +13,7 @@ from qcompile.kernels.triton import codegen, tiles
 from qcompile.kernels.triton.arithmetic import Arithmetic
 from qcompile.kernels.triton.codegen import Kernel
 from qcompile.kernels.triton.devices import Gpu
-from qcompile.kernels.triton.layout import ceil_div
+from qcompile.kernels.triton.layout import LARGEST_BLOCK_M, ceil_div, round_up
 
 Launcher = Callable[[Kernel, tuple[Any, ...], list[Any]], None]
 """Runs a kernel over a grid, with arguments."""
@@ -60,8 +60,9 @@ def run(
     tensors = {"x": x.contiguous(), **dict(zip(arithmetic.layout.dtypes, packed, strict=True))}
     tensors |= {f"t{index}": operand.contiguous() for index, operand in enumerate(operands)}
     tensors |= {f"out{index}": output for index, output in enumerate(outputs)}
-    for name, (dtype, before, after) in arithmetic.input_buffers.items():
-        tensors[name] = x.new_empty((before, m, after), dtype=dtype)
+    for name, (dtype, values) in arithmetic.input_buffers.items():
+        shape = (m, values) if name == "x_values" else (values, round_up(m, LARGEST_BLOCK_M))
+        tensors[name] = x.new_empty(shape, dtype=dtype)
 
     def launch(kernel: Kernel, *grid: Any) -> None:
         if not statically_known_true(grid[0] == 0):
@@ -75,8 +76,8 @@ def run(
         columns = sum(tiles.column_tiles(arithmetic, tile))
         programs = chosen * columns * ceil_div(m, tile.block_m)
         if reductions and not statically_known_true(programs == 0):
-            shape = tile.splits, most_rows, columns * arithmetic.accumulators * tile.block_n
-            tensors["partials"] = x.new_empty(shape, dtype=torch.float32)
+            width = columns * arithmetic.accumulators * tile.block_n
+            tensors["partials"] = x.new_empty((tile.splits, most_rows, width), dtype=torch.float32)
         launch(gemm, programs, tile.splits)
         for reduction in reductions:
             launch(reduction, programs)

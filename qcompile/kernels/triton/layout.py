@@ -13,6 +13,7 @@ from qcompile.schemes import Scheme
 BLOCK_K = 128
 """The K values that one turn of a main loop takes. K is padded to a multiple."""
 
+LARGEST_BLOCK_M = 256
 LARGEST_BLOCK_N = 128
 
 ROW_ALIGNMENT = 16

@@ -6,13 +6,22 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from qcompile.gemm import FLOAT_DTYPES
 from qcompile.kernels.triton.arithmetic import Arithmetic
 from qcompile.kernels.triton.devices import Gpu
-from qcompile.kernels.triton.layout import BLOCK_K, LARGEST_BLOCK_N, ceil_div
+from qcompile.kernels.triton.layout import BLOCK_K, LARGEST_BLOCK_M, LARGEST_BLOCK_N, ceil_div
 
 ROW_LIMITS = (16, 64, 256, None)
 """The largest M of each family. The last has no limit."""
+
+MOST_ROWS_TO_SPLIT = 64
+"""Bounds the scratch for partial sums."""
+
+_TYPICAL_LARGE_M = 512
+_REGISTERS_FOR_TILES = 192
+"""Of a thread's 255. Addresses and temporaries take the rest."""
 
 _FEWEST_BLOCKS_PER_SPLIT = 4
 _MOST_SPLITS = 8
@@ -51,49 +60,61 @@ def families(arithmetic: Arithmetic, gpu: Gpu) -> list[Family]:
 
 
 def by_rule(arithmetic: Arithmetic, gpu: Gpu, most_rows: int | None) -> Tile:
-    """The largest tile that fits and leaves work for every multiprocessor, with K split if none does."""
-    tiles = [tile for tile in _by_preference(most_rows) if fits(arithmetic, gpu, tile)]
-    if most_rows is None:
-        return tiles[0]
+    """The largest tile that leaves work for every multiprocessor, or else the one that leaves most."""
+    rows = most_rows or _TYPICAL_LARGE_M
 
     def programs(tile: Tile) -> int:
-        return sum(column_tiles(arithmetic, tile)) * ceil_div(most_rows, tile.block_m)
+        return sum(column_tiles(arithmetic, tile)) * ceil_div(rows, tile.block_m) * tile.splits
 
-    # Narrower tiles only share the work out. Fewer rows would unpack each weight more often.
+    tiles = candidates(arithmetic, gpu, most_rows)
+    # Narrower tiles only share the work out. With fewer rows, each weight would be unpacked more often.
     tiles = [tile for tile in tiles if tile.block_m >= min(tiles[0].block_m, 64)]
-    tile = next((t for t in tiles if 10 * programs(t) >= 9 * gpu.multiprocessors), None)
-    tile = tile or max(tiles, key=programs)
-    if most_rows > 64:
-        return tile
-    # Streaming weights takes two blocks on a multiprocessor, so that one loads while the other unpacks.
-    return split(arithmetic, tile, min(2 * gpu.multiprocessors // programs(tile), _MOST_SPLITS))
+    if rows <= MOST_ROWS_TO_SPLIT:
+        # Streaming weights takes two blocks on a multiprocessor, so that one loads while the other unpacks.
+        # Partial sums are written and read again, so they are kept to half the size of the weights.
+        affordable = arithmetic.spec.k * arithmetic.spec.scheme.weights.bits // (64 * rows)
+        tiles = [split(arithmetic, t, min(2 * gpu.multiprocessors // programs(t), affordable)) for t in tiles]
+    busy = (tile for tile in tiles if programs(tile) >= 0.9 * gpu.multiprocessors)
+    return next(busy, None) or max(tiles, key=programs)
+
+
+def candidates(arithmetic: Arithmetic, gpu: Gpu, most_rows: int | None) -> list[Tile]:
+    """The tiles that fit, largest first. wgmma wants 64 weight rows for every four warps."""
+    tiles = [
+        Tile(block_m, block_n, warps, stages)
+        for block_m in (LARGEST_BLOCK_M, 128, 64, 32, 16)
+        if block_m <= (most_rows or block_m)
+        for block_n, warps in ((LARGEST_BLOCK_N, 4 if block_m == 16 else 8), (64, 4))
+        for stages in (4, 3)
+    ]
+    return [tile for tile in tiles if _fits(arithmetic, gpu, tile)] or [Tile(16, 64, 8, 2)]
 
 
 def split(arithmetic: Arithmetic, tile: Tile, most_splits: int) -> Tile:
     """Shares K among at most `most_splits` programs, none of them idle."""
     blocks = arithmetic.layout.blocks
-    splits = max(1, min(most_splits, blocks // _FEWEST_BLOCKS_PER_SPLIT))
+    splits = max(1, min(most_splits, _MOST_SPLITS, blocks // _FEWEST_BLOCKS_PER_SPLIT))
     return tile._replace(splits=ceil_div(blocks, ceil_div(blocks, splits)))
 
 
-def fits(arithmetic: Arithmetic, gpu: Gpu, tile: Tile) -> bool:
+def _fits(arithmetic: Arithmetic, gpu: Gpu, tile: Tile) -> bool:
     """Estimates registers and shared memory. `benchmarks/sass.py` shows what the compiler really takes."""
     weight_rows = arithmetic.accumulators * tile.block_n
+    input_rows = arithmetic.terms * tile.block_m
     operand_bytes = arithmetic.operand_dtype.itemsize
+    dots = BLOCK_K // arithmetic.depth
     threads = 32 * tile.warps
-    keeps_two_sums = (
-        arithmetic.sums_each_dot or (arithmetic.operand_dtype.is_floating_point and operand_bytes == 1)
-    )
-    registers = weight_rows * tile.block_m * (2 if keeps_two_sums else 1) // threads
+
+    promotes = arithmetic.sums_each_dot or arithmetic.operand_dtype == torch.float8_e4m3fn
+    registers = weight_rows * input_rows * (2 if promotes else 1) // threads
     if arithmetic.layout.in_words:
         registers += weight_rows * BLOCK_K * operand_bytes // 4 // threads
-    if arithmetic.scales_sums_by_input or arithmetic.corrects_zero_point:
-        registers += tile.block_m // 4
+    registers += (arithmetic.scales_sums_by_input + arithmetic.corrects_zero_point) * dots * input_rows // 4
 
     weight_bytes = weight_rows * BLOCK_K * arithmetic.spec.scheme.weights.bits // 8
-    input_bytes = tile.block_m * BLOCK_K * operand_bytes * arithmetic.terms
-    scale_bytes = (weight_rows + 2 * tile.block_m) * 4 * BLOCK_K // arithmetic.layout.uniform_depth
-    return registers <= 176 and tile.stages * (weight_bytes + input_bytes + scale_bytes) <= gpu.shared_memory
+    scale_bytes = 4 * (weight_rows + 2 * tile.block_m) * BLOCK_K // arithmetic.layout.uniform_depth
+    stage_bytes = weight_bytes + input_rows * BLOCK_K * operand_bytes + scale_bytes
+    return registers <= _REGISTERS_FOR_TILES and tile.stages * stage_bytes <= gpu.shared_memory
 
 
 def column_tiles(arithmetic: Arithmetic, tile: Tile) -> list[int]:
@@ -119,14 +140,3 @@ def table_key(arithmetic: Arithmetic) -> str:
 @cache
 def _table(path: Path) -> dict[str, dict[str, dict[str, int]]]:
     return json.loads(path.read_text()) if path.exists() else {}
-
-
-def _by_preference(most_rows: int | None) -> list[Tile]:
-    """wgmma wants 64 weight rows for every four warps, and at least 16 input rows."""
-    return [
-        Tile(block_m, block_n, warps, stages)
-        for block_m in (128, 64, 32, 16)
-        if block_m <= (most_rows or block_m)
-        for block_n, warps in ((LARGEST_BLOCK_N, 4 if block_m == 16 else 8), (64, 4))
-        for stages in (4, 3)
-    ]
