@@ -1,0 +1,10 @@
+"""The subgraphs that qcompile recognizes. Patterns read a graph and never change it."""
+
+from qcompile.patterns.chain import Chain, Region, longest_chain
+from qcompile.patterns.gated import gated_pair
+from qcompile.patterns.linear import match_product
+
+CHAINS = (gated_pair, longest_chain)
+"""Ways to capture the work that follows a product, most specific first."""
+
+__all__ = ["CHAINS", "Chain", "Region", "match_product"]

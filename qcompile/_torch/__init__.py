@@ -1,7 +1,69 @@
 """The only package that uses private torch APIs, so that a new torch release has one place to break."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
+from torch import Tensor
 
 
 def cpu_has_avx512_vnni() -> bool:
     return torch.cpu._is_vnni_supported()
+
+
+storage_id = torch._C._storage_id  # type: ignore[attr-defined]
+is_copy_on_write = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+
+
+def mark_copy_on_write(tensor: Tensor) -> bool:
+    """Fails for memory that torch's allocator does not own. The clone dies at once, so no write copies."""
+    try:
+        torch._lazy_clone(tensor.detach())
+    except RuntimeError:
+        return False
+    return True
+
+
+def move_to_own_memory(tensor: Tensor) -> None:
+    storage = tensor.untyped_storage()
+    if hasattr(storage, "_swap_data_ptr_"):
+        storage._swap_data_ptr_(storage.clone())  # keeps other views of the storage attached
+    else:
+        with torch.inference_mode(tensor.is_inference()):
+            tensor.data = tensor.data.clone()
+
+
+def borrow(tensor: Tensor) -> Tensor:
+    """The same memory under another storage, so that reading it leaves the copy-on-write mark alone.
+
+    It does not keep the memory alive.
+    """
+    address, size = torch._C._data_address(tensor), tensor.untyped_storage().nbytes()  # type: ignore[attr-defined]
+    storage = torch._C._construct_storage_from_data_pointer(address, tensor.device, size)
+    with torch.inference_mode(False):
+        empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]
+
+
+def version_counter(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+def trace_artifact(name: str, text: Callable[[], str]) -> None:
+    """Adds text to the log that `TORCH_TRACE` asks for and tlparse shows; without one, `text` is not called."""
+    torch._logging.trace_structured("artifact", lambda: {"name": name, "encoding": "string"}, payload_fn=text)
+
+
+def is_registered_op(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+
+
+def is_higher_order(target: Any) -> bool:
+    return isinstance(target, torch._ops.HigherOrderOperator)
+
+
+def writes_arguments(target: Any) -> bool:
+    """Whether a registered op's schema says so. Of an ATen op with overloads, its name does."""
+    if isinstance(target, torch._ops.OpOverloadPacket) and not str(target).startswith("aten."):
+        return any(writes_arguments(getattr(target, overload)) for overload in target.overloads())
+    return isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable

@@ -1,14 +1,46 @@
 """Inductor: compiling a graph, building C++ in its code cache, and calling that from its wrapper."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch._inductor import ir, lowering
+from torch._inductor import config, ir, list_mode_options, lowering
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codecache import CppPythonBindingsCodeCache
 from torch._inductor.exc import InvalidCxxCompiler
+from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
+from torch.fx import GraphModule
+
+
+def setting_names() -> Collection[str]:
+    return config.get_config_copy().keys()
+
+
+def settings_of_mode(mode: str) -> dict[str, Any]:
+    return dict(list_mode_options(mode))
+
+
+def compile_module(module: GraphModule, inputs: Sequence[Any], settings: Mapping[str, Any], tag: str) -> Any:
+    """Compiles for inference. Inductor's caches know nothing of our lowering, so `tag` has to cover it."""
+    from torch._inductor.compile_fx import compile_fx
+
+    with (
+        torch.no_grad(),
+        torch.compiler.config.patch(cache_key_tag=torch.compiler.config.cache_key_tag + tag),
+    ):
+        return compile_fx(module, inputs, config_patches=dict(settings))
+
+
+@contextmanager
+def capturing_output_code(codes: list[str]) -> Iterator[None]:
+    """Inductor reports its code to this hook on a cache hit too."""
+    previous, GraphLowering.save_output_code = GraphLowering.save_output_code, codes.append
+    try:
+        yield
+    finally:
+        GraphLowering.save_output_code = previous
 
 
 class _CodeCache(CppPythonBindingsCodeCache):

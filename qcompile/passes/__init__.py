@@ -1,0 +1,1 @@
+"""Graph rewrites, in the order of `qcompile.pipeline`. The graph stays runnable after each."""

@@ -1,0 +1,62 @@
+"""qcompile is for inference. With grad mode on, its results refuse `backward()` rather than lose gradients."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph
+
+from qcompile import ir
+from qcompile._torch import dynamo
+
+_REFUSAL = "qcompile is for inference and computes no gradients; call backward() on the uncompiled model."
+
+
+class _NoBackward(torch.autograd.Function):
+    """Ties `result` to a tensor that needs gradients, in place, so that it stays the tensor it was."""
+
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, *sources: Tensor) -> Tensor:
+        ctx.mark_dirty(result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> None:
+        raise RuntimeError(_REFUSAL)
+
+
+def refusing_backward(graph: Graph, inputs: Sequence[Any], run: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps `run`, which computes Dynamo's `graph` without gradients, if grad mode matters to that graph."""
+
+    def needs_grad(node: Any) -> bool:
+        return isinstance(ir.value(node), Tensor) and ir.value(node).requires_grad
+
+    placeholders = list(graph.find_nodes(op="placeholder"))
+    sources = [index for index, tensor in enumerate(inputs) if getattr(tensor, "requires_grad", False)]
+    outputs = [index for index, node in enumerate(graph.output_node().args[0]) if needs_grad(node)]  # type: ignore[arg-type]
+    # An input such as a cache comes to need gradients when the graph writes into it.
+    written = ir.written_storages(graph.nodes)
+    filled = [
+        index
+        for index, node in enumerate(placeholders)
+        if needs_grad(node) and ir.value(node).grad_fn is not None and ir.storages(node) & written
+    ]
+    modes = [torch.is_grad_enabled(), *(node.args[0] for node in graph.nodes if dynamo.sets_grad_mode(node))]
+    if not any(modes):
+        return run
+
+    def call(*arguments: Any) -> Any:
+        with torch.no_grad():
+            results = list(run(*arguments))
+        with torch.enable_grad():
+            tied = [arguments[index] for index in sources] or [torch.zeros((), requires_grad=True)]
+            for index in outputs:
+                # `data` is the same memory with a version counter of its own: nothing was really written.
+                results[index] = _NoBackward.apply(results[index].data, *tied)
+            for index in filled:
+                _NoBackward.apply(arguments[index], *(t for t in tied if t is not arguments[index]))
+        torch.set_grad_enabled(modes[-1])
+        return results
+
+    return call

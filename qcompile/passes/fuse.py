@@ -1,0 +1,193 @@
+"""Folds sibling linears, their quantize and dequantize nodes and their epilogues into `qlinear` nodes."""
+
+import operator
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import sympy
+from torch.fx import Graph, Node
+
+from qcompile import epilogue, ir, numerics
+from qcompile.gemm import GemmSpec, Operand, Output, qlinear
+from qcompile.patterns import CHAINS, Chain, Region
+from qcompile.patterns.chain import operand_kind
+from qcompile.schemes import Scheme
+
+_MOST_SIBLINGS = 8
+"""A kernel has code for each of its outputs, so one per expert of a dense mixture would build slowly."""
+
+
+class _Linear(NamedTuple):
+    """A `numerics.linear` node, read back through its dequantize and quantize nodes."""
+
+    x: Node
+    weight: Node
+    bias: Node | None
+    scheme: Scheme
+    scaffolding: list[Node]
+
+    @classmethod
+    def of(cls, node: Any) -> "_Linear":
+        x, dequantized, bias, _ = node.args
+        weight, inputs, scaffolding = dequantized.args[0], None, [dequantized]
+        if x.target is numerics.dequantize_input:
+            scaffolding += [x, x.args[0]]
+            x, inputs = x.args[0].args
+        return cls(x, weight, bias, Scheme(weight.args[1], inputs), scaffolding)
+
+
+def fuse(graph: Graph) -> None:
+    order = {node: index for index, node in enumerate(graph.nodes)}
+    # Between two barriers every op is pure, so work may move freely there.
+    epochs = dict(zip(graph.nodes, accumulate(map(ir.is_barrier, graph.nodes)), strict=True))
+    linears = {node: _Linear.of(node) for node in graph.nodes if node.target is numerics.linear}
+
+    # Going backwards gives `f(a) + g(b)` to g, which runs when f's result is there already.
+    taken: set[Node] = set()
+    results: dict[Node, Node] = {}
+    groups = []
+    for siblings in reversed(_sibling_groups(linears, order, epochs)):
+        groups.append(_chains(siblings, order, epochs, taken))
+        taken.update(node for chain in groups[-1] for node in chain.nodes)
+    for chains in reversed(groups):
+        results.update(_emit(graph, chains, linears, order))
+    for old, new in results.items():
+        old.replace_all_uses_with(new)
+    ir.erase_unused(graph, [*taken, *(node for linear in linears.values() for node in linear.scaffolding)])
+
+
+def _sibling_groups(
+    linears: dict[Node, _Linear], order: dict[Node, int], epochs: dict[Node, int]
+) -> list[list[Node]]:
+    groups: list[list[Node]] = []
+    open_groups: dict[Any, list[Node]] = {}
+    for node, linear in linears.items():
+        rows: Any = linear.x
+        while ir.keeps_rows(rows) and epochs[rows] == epochs[node]:
+            rows = rows.args[0]
+        key = rows, linear.scheme, epochs[node]
+        group = open_groups.get(key)
+        if (
+            group is None
+            or len(group) == _MOST_SIBLINGS
+            or linear.scheme.weights.centred  # its column scales go into the input
+            or (linear.bias is not None and order[linear.bias] >= order[group[0]])
+        ):
+            group = open_groups[key] = []
+            groups.append(group)
+        group.append(node)
+    return groups
+
+
+def _chains(
+    siblings: list[Node], order: dict[Node, int], epochs: dict[Node, int], taken: set[Node]
+) -> list[Chain]:
+    """One launch gives all the results where the first of them stood, so it can read nothing later."""
+    deadline = len(order)
+    while True:
+        chains: list[Chain] = []
+        mine: set[Node] = set()
+        region = Region(
+            order,
+            may_absorb=lambda n, mine=mine: (
+                n not in taken and n not in mine and epochs[n] == epochs[siblings[0]]
+            ),  # type: ignore[misc]
+            may_read=lambda n, deadline=deadline: order[n] < deadline,  # type: ignore[misc]
+        )
+        for index, product in enumerate(siblings):
+            if product not in mine:
+                free = [other for other in siblings[index + 1 :] if other not in mine]
+                chains.append(next(filter(None, (pattern(product, free, region) for pattern in CHAINS))))
+                mine.update(chains[-1].nodes)
+        deadline = min(deadline, *(order[chain.result] for chain in chains))
+        if all(order[operand] < deadline for chain in chains for operand in chain.operands()):
+            return chains
+
+
+def _emit(
+    graph: Graph, chains: Sequence[Chain], linears: dict[Node, _Linear], order: dict[Node, int]
+) -> dict[Node, Node]:
+    """Adds the `qlinear`, and returns what replaces each chain's result."""
+    products = sorted((node for chain in chains for node in chain.products), key=order.__getitem__)
+    first = linears[products[0]]
+    k = int(ir.value(first.x).shape[-1])
+    widths = tuple(int(ir.value(node).shape[-1]) for node in products)
+    operands: list[tuple[Node, Operand]] = []
+    outputs = tuple(_output(chain, products, linears, operands) for chain in chains)
+    spec = GemmSpec(
+        first.scheme, k, widths, ir.value(first.x).dtype, tuple(kind for _, kind in operands), outputs
+    )
+
+    with graph.inserting_before(min((chain.result for chain in chains), key=order.__getitem__)):
+        tensors = [
+            _flattened(graph, node, 1 if operand.kind == "vector" else 2) for node, operand in operands
+        ]
+        x = _flattened(graph, first.x, 2)
+        weights = [linears[node].weight for node in products]
+        fused = ir.call(graph, qlinear, x, weights, tensors, spec.key)
+    for weight in weights:
+        _move_before(fused, weight)
+
+    results = {}
+    for index, chain in enumerate(chains):
+        with graph.inserting_before(chain.result):
+            results[chain.result] = _unflattened(
+                graph, ir.call(graph, operator.getitem, fused, index), chain, linears
+            )
+    return results
+
+
+def _output(
+    chain: Chain, products: list[Node], linears: dict[Node, _Linear], operands: list[tuple[Node, Operand]]
+) -> Output:
+    """Appends the tensors that the chain reads to `operands`."""
+    symbols: dict[Node, sympy.Expr] = {}
+
+    def leaf(node: Node, reader: Node) -> sympy.Expr:
+        if node not in symbols:
+            kind = operand_kind(ir.value(node), ir.value(reader))
+            assert kind is not None
+            symbols[node] = epilogue.operand(len(operands))
+            operands.append((node, Operand(kind, ir.value(node).dtype)))
+        return symbols[node]
+
+    indices = tuple(map(products.index, chain.products))
+    starts = []
+    for index, node in zip(indices, chain.products, strict=True):
+        product, bias = epilogue.product(index), linears[node].bias
+        starts.append(product if bias is None else epilogue.call("add", product, leaf(bias, node)))
+    return Output(indices, chain.expression(leaf, starts), ir.value(chain.result).dtype)
+
+
+def _move_before(reader: Node, node: Node) -> None:
+    """Moves a weight's transpose and quantizer, which depend on nothing but a graph input."""
+    if node.op != "placeholder":
+        reader.prepend(node)
+        _move_before(node, node.all_input_nodes[0])
+
+
+def _flattened(graph: Graph, node: Node, dimensions: int) -> Node:
+    value = ir.value(node)
+    if value.dim() == dimensions:
+        return node
+    return ir.call(graph, "reshape", node, *[-1, int(value.shape[-1])][-dimensions:])
+
+
+def _unflattened(graph: Graph, matrix: Node, chain: Chain, linears: dict[Node, _Linear]) -> Node:
+    """Gives [M, N] the shape of the chain's result, which is that of a view in it or of a product."""
+    result = ir.value(chain.result)
+    if result.dim() == 2:
+        return ir.take_over(matrix, chain.result)
+    for view in filter(ir.keeps_rows, chain.ops):
+        if ir.same_shape(ir.value(view), result):
+            return ir.take_over(
+                graph.node_copy(view, lambda node, view=view: matrix if node is view.args[0] else node),
+                chain.result,
+            )  # type: ignore[misc]
+    x = linears[chain.products[0]].x
+    sizes = [
+        size if isinstance(size, int) else ir.call(graph, "size", x, axis)
+        for axis, size in enumerate(result.shape[:-1])
+    ]
+    return ir.take_over(ir.call(graph, "reshape", matrix, *sizes, int(result.shape[-1])), chain.result)

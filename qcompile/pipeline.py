@@ -1,0 +1,128 @@
+"""From Dynamo's graph to compiled code: the passes, in order."""
+
+import hashlib
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.fx import Graph, GraphModule
+
+from qcompile import ir, patterns
+from qcompile._torch import dynamo, inductor
+from qcompile.dump import Trace
+from qcompile.ir import Launch
+from qcompile.kernels import target_for
+from qcompile.options import Options
+from qcompile.passes.cut import cut, stitch
+from qcompile.passes.fuse import fuse
+from qcompile.passes.lower import find_launches, lower
+from qcompile.passes.match import match
+from qcompile.passes.normalize import normalize
+from qcompile.passes.quantize import insert_quantize_dequantize
+from qcompile.plan import Decision
+
+
+class Program(NamedTuple):
+    """`run` takes Dynamo's inputs at the positions `kept`, then each launch's packed tensors."""
+
+    run: Callable[..., Any]
+    kept: list[int]
+    launches: list[Launch]
+    sites: list[ir.Site]
+    decisions: list[Decision]
+    only_read: set[int]
+    """Positions of the kept inputs that the program neither writes to nor hands back a view of."""
+
+
+def build(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    options: Options,
+    decide: Callable[[list[ir.Site]], list[Decision]],
+    pack: Callable[[list[Launch], dict[int, str]], list[list[Tensor]]],
+    trace: Trace,
+) -> Program:
+    graph = dynamo.copy_graph(module.graph)
+    trace.stage("dynamo", graph)
+
+    normalize(graph)
+    trace.stage("normalize", graph)
+
+    sites = match(graph, inputs)
+    decisions = dict(zip(sites, decide(list(sites.values())), strict=True))
+    only_read = _only_read(graph)
+    trace.stage("match", graph, decisions)
+
+    insert_quantize_dequantize(graph, {node: d.scheme for node, d in decisions.items() if d.scheme})
+    trace.stage("quantize", graph)
+
+    fuse(graph)
+    trace.stage("fuse", graph)
+
+    launches = find_launches(graph, partial(target_for, emulate=options.emulate))
+    paths = {sites[node].position: decision.path for node, decision in decisions.items()}
+    packed = pack(list(launches.values()), paths)
+    trace.stage("pack")
+
+    kept = lower(graph, launches, packed)
+    trace.stage("lower", graph)
+
+    examples = [
+        *(inputs[position] for position in kept),
+        *(tensor for tensors in packed for tensor in tensors),
+    ]
+    run = _compile(graph, module, examples, options, list(launches.values()), trace)
+    trace.stage("inductor")
+    return Program(
+        run, kept, list(launches.values()), list(sites.values()), list(decisions.values()), only_read
+    )
+
+
+def _compile(
+    graph: Graph,
+    like: GraphModule,
+    examples: list[Any],
+    options: Options,
+    launches: list[Launch],
+    trace: Trace,
+) -> Callable[..., Any]:
+    tag = " ".join([_source_digest(), *sorted({launch.target.name for launch in launches})])
+    settings = {**options.inductor, "triton.cudagraphs": options.cuda_graphs}
+
+    # A CUDA graph is tied to addresses, so layers could not share one.
+    pieces = [] if options.cuda_graphs else cut(graph)
+    trace.cut(graph, pieces)
+    if not pieces:
+        with trace.inductor_output():
+            return inductor.compile_module(
+                dynamo.as_module(graph, like, with_sources=True), examples, settings, tag
+            )
+
+    compiled: dict[Hashable, Any] = {}
+    for piece in pieces:
+        if piece.key not in compiled:
+            inputs = [dynamo.example_input(ir.value(node)) for node in piece.inputs]
+            with trace.inductor_output():
+                compiled[piece.key] = inductor.compile_module(
+                    dynamo.as_module(piece.graph(), like), inputs, settings, tag
+                )
+    return GraphModule(like, stitch(graph, pieces, compiled)).forward
+
+
+def _only_read(graph: Graph) -> set[int]:
+    storages = ir.written_storages(graph.nodes).union(*map(ir.storages, graph.output_node().all_input_nodes))
+    return {
+        i for i, node in enumerate(graph.find_nodes(op="placeholder")) if not ir.storages(node) & storages
+    }
+
+
+@cache
+def _source_digest() -> str:
+    digest = hashlib.sha256()
+    for root in (Path(__file__).parent, Path(patterns.__file__).parent):
+        for path in sorted(root.rglob("*")):
+            if path.suffix in (".py", ".jinja", ".h", ".json"):
+                digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,223 @@
+"""What became of each weight: its scheme, kernels and bytes, or why it stayed in float."""
+
+import io
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from types import CodeType
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from qcompile import epilogue, ir
+from qcompile._torch import dynamo
+from qcompile.gemm import GemmSpec
+from qcompile.options import Options, covers
+from qcompile.plan import Decision, Paths, layer_path
+from qcompile.weights import store
+
+_NOTHING_COMPILED = (
+    "Nothing was compiled. Call the compiled model once first; and for generate(), compile in place with "
+    "model.compile(backend='qcompile'), as torch.compile(model).generate() runs the original model."
+)
+_RECOMPILE_LIMIT = (
+    "Dynamo reached its recompile limit{where} and runs further variants in float. Find the cause with "
+    "TORCH_LOGS=recompiles, or raise torch._dynamo.config.recompile_limit, and call torch.compiler.reset()."
+)
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    scheme: str | None
+    kernels: list[str]
+    fused: list[str]
+    float_bytes: int
+    packed_bytes: int
+    reason: str | None
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    layers: list[Layer]
+    other_bytes: int
+    """Of vectors and buffers."""
+    notes: list[str]
+
+    @property
+    def resident_bytes(self) -> int:
+        return self.other_bytes + sum(layer.float_bytes + layer.packed_bytes for layer in self.layers)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**asdict(self), "resident_bytes": self.resident_bytes}
+
+    def __repr__(self) -> str:
+        console = Console(file=io.StringIO(), width=max(Console().width, 140), color_system=None)
+        console.print(self._table())
+        lines = [line.rstrip() for line in console.file.getvalue().splitlines()]  # type: ignore[attr-defined]
+        quantized = [layer for layer in self.layers if layer.scheme]
+        packed = sum(layer.packed_bytes for layer in self.layers)
+        total = (
+            f"{len(quantized)} of {len(self.layers)} matrices quantized: "
+            f"{_megabytes(sum(layer.float_bytes for layer in quantized))} MB packed into {_megabytes(packed)} MB. "
+            f"Resident, float copies included: {_megabytes(self.resident_bytes)} MB."
+        )
+        return "\n".join([*filter(None, lines), total, *self.notes])
+
+    def _table(self) -> Table:
+        """Layers that differ only in an index share a row."""
+        rows: dict[Any, list[Layer]] = {}
+        for layer in self.layers:
+            pattern = ".".join("*" if part.isdigit() else part for part in layer.name.split("."))
+            rows.setdefault((pattern, layer.scheme, *layer.kernels, *layer.fused, layer.reason), []).append(
+                layer
+            )
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+        for title in ("layer", "count", "scheme", "fused", "float MB", "packed MB", "reason"):
+            table.add_column(
+                title, justify="right" if title.endswith(("MB", "count")) else "left", overflow="fold"
+            )
+        for (pattern, *_), layers in rows.items():
+            first = layers[0]
+            cells = [
+                pattern if len(layers) > 1 else first.name,
+                str(len(layers)),
+                first.scheme or "float",
+                ", ".join(first.fused),
+                _megabytes(sum(layer.float_bytes for layer in layers)),
+                _megabytes(sum(layer.packed_bytes for layer in layers)),
+                first.reason or "",
+            ]
+            table.add_row(*map(Text, cells))  # as Text, a module's name is never read as markup
+        return table
+
+
+@dataclass
+class _Record:
+    """What the graphs did with one matrix under the latest options."""
+
+    options: Options
+    decision: Decision | None = None
+    kernels: dict[str, None] = field(default_factory=dict)
+    fused: dict[str, None] = field(default_factory=dict)
+    frames: set[CodeType] = field(default_factory=set)
+
+
+_records = WeakIdKeyDictionary()
+
+
+def record(
+    inputs: Sequence[Any],
+    sites: Sequence[ir.Site],
+    decisions: Sequence[Decision],
+    launches: Sequence[ir.Launch],
+    options: Options,
+    frame: CodeType,
+) -> None:
+    """Notes what one graph does with the weights among `inputs`."""
+    for weight in inputs:
+        if isinstance(weight, nn.Parameter):
+            if weight not in _records or _records[weight].options != options:
+                _records[weight] = _Record(options)
+            _records[weight].frames.add(frame)
+    # A weight that is quantized in any of its uses counts as quantized.
+    for site, decision in sorted(
+        zip(sites, decisions, strict=True), key=lambda pair: pair[1].scheme is not None
+    ):
+        known = _records[inputs[site.position]]
+        if decision.scheme or not known.kernels:
+            known.decision = decision
+    for launch in launches:
+        for index, position in enumerate(launch.positions):
+            _records[inputs[position]].kernels.update(dict.fromkeys(launch.kernels))
+            _records[inputs[position]].fused.update(dict.fromkeys(fused_into(launch.spec, index)))
+
+
+def report(model: nn.Module) -> Report:
+    """Describes every matrix weight of `model`, or of the module that it is the compiled form of."""
+    root = dynamo.model_of(model)
+    paths = Paths(root)
+    others = {id(t): t for t in (*root.parameters(), *root.buffers()) if id(t) not in paths.matrices}
+    known = [_records[parameter] for parameter in root.parameters() if parameter in _records]
+    return Report(
+        layers=describe(paths.matrices.values(), paths),
+        other_bytes=sum(_bytes(tensor) for tensor in others.values() if not nn.parameter.is_lazy(tensor)),
+        notes=_notes(known, paths),
+    )
+
+
+def describe(weights: Iterable[Tensor], paths: Paths) -> list[Layer]:
+    packed = store.packed_bytes()
+    layers = []
+    for weight in weights:
+        known: _Record | None = _records.get(weight)
+        decision = known and known.decision
+        if decision:
+            reason = decision.reason
+        elif paths.is_table(weight):
+            reason = "an embedding table"
+        elif known:
+            reason = "used, but not as the matrix of a linear, addmm or matmul"
+        else:
+            reason = "no compiled graph has used it"
+        layers.append(
+            Layer(
+                name=(paths.of(weight) or [decision.path if decision else layer_path("weight")])[0],
+                scheme=str(decision.scheme) if decision and decision.scheme else None,
+                kernels=list(known.kernels) if known else [],
+                fused=list(known.fused) if known else [],
+                float_bytes=_bytes(weight),
+                packed_bytes=packed.get(id(weight), 0),
+                reason=reason,
+            )
+        )
+    return layers
+
+
+def fused_into(spec: GemmSpec, weight: int) -> list[str]:
+    """Names the work that shares a kernel with the spec's weight of that index."""
+    output = next(output for output in spec.outputs if weight in output.weights)
+    kinds = {epilogue.operand(index): operand.kind for index, operand in enumerate(spec.operands)}
+    names = []
+
+    def note(op: str, arguments: list[str]) -> str:
+        products = {argument for argument in arguments if argument.startswith("y")}
+        if op == "add" and ("vector" in arguments or "matrix" in arguments):
+            op = "bias" if "vector" in arguments else "residual"
+        names.append("gate" if op == "mul" and len(products) > 1 else op)
+        return min(products, default="")
+
+    leaves = {**kinds, **{epilogue.product(index): f"y{index}" for index in output.weights}}
+    epilogue.fold(output.epilogue, leaves, repr, note)
+    return list(dict.fromkeys(names + ["siblings"] * (len(spec.outputs) > 1)))
+
+
+def _notes(known: list[_Record], paths: Paths) -> list[str]:
+    if not known:
+        return [_NOTHING_COMPILED, *[_RECOMPILE_LIMIT.format(where=" somewhere")] * dynamo.has_given_up()]
+    frames = {frame for record in known for frame in record.frames}
+    notes = sorted(
+        _RECOMPILE_LIMIT.format(where=f" in {f.co_qualname}") for f in frames if dynamo.has_given_up(f)
+    )
+    # A part that was compiled by itself has paths of its own, which its decisions hold.
+    names = [name for weight in paths.matrices.values() for name in paths.of(weight)]
+    names += [record.decision.path for record in known if record.decision]
+    for glob in dict.fromkeys(glob for record in known for glob in record.options.globs):
+        if not any(covers(glob, name) for name in names):
+            example = f", such as {names[-1]!r}" if names else ""
+            notes.append(
+                f"The glob {glob!r} matches no layer; write it for a path in the layer column{example}."
+            )
+    return notes
+
+
+def _bytes(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
+def _megabytes(size: int) -> str:
+    return f"{size / 1e6:.1f}"

@@ -1,0 +1,133 @@
+"""Notices that a weight has changed, on every call and without reading it.
+
+Version counters miss writes through `.data`. So each storage is marked copy-on-write with no other owner:
+any write through torch first clears that mark, and copies nothing. Some reads clear it too, so a lost mark
+leads to a checksum before it leads to repacking. Memory that torch does not own cannot be marked.
+"""
+
+import ctypes
+import weakref
+import zlib
+from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from qcompile import _torch
+
+_watches: dict[int, "Watch"] = {}
+
+
+class Watch:
+    """What is known of one storage."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self.checksums: dict[Hashable, Hashable] = {}
+        self.snapshots: weakref.WeakSet[Snapshot] = weakref.WeakSet()
+        weakref.finalize(weight.untyped_storage(), self._end, _torch.storage_id(weight)).atexit = False
+
+    def forget(self) -> None:
+        self.checksums.clear()
+        for snapshot in list(self.snapshots):
+            snapshot.expire()
+
+    def _end(self, storage: int) -> None:
+        _watches.pop(storage, None)
+        self.forget()
+
+
+def version(weight: Tensor) -> Hashable:
+    """A value that changes whenever the weight does. It also starts to watch the weight."""
+    watch = _watch(weight)
+    view = weight.dtype, weight.shape, weight.stride(), weight.storage_offset()
+    if view not in watch.checksums:
+        watch.checksums[view] = _checksum(weight)
+        _torch.mark_copy_on_write(weight)
+    return watch, view, watch.checksums[view]
+
+
+def begin(tensor: Tensor) -> bool:
+    """Starts to watch the tensor, and tells whether its storage could be marked."""
+    _watch(tensor)
+    return _torch.is_copy_on_write(tensor)
+
+
+def distrust(weight: Tensor) -> None:
+    """Makes the next `version` read the weight again."""
+    if watch := _watches.get(_torch.storage_id(weight)):
+        watch.forget()
+
+
+class Snapshot:
+    """The state of some weights, made for a check that is fast enough to run on every call."""
+
+    def __init__(self, weights: Sequence[Tensor], on_expiry: Callable[[], object]) -> None:
+        self.expire = on_expiry
+        self._marks = list(map(_torch.is_copy_on_write, weights))
+        self._storages = list(map(_torch.storage_id, weights))
+        self._offsets = list(map(Tensor.storage_offset, weights))
+        self._samples = [(i, _Sample(weight)) for i, weight in enumerate(weights) if not self._marks[i]]
+        for storage in self._storages:
+            _watches[storage].snapshots.add(self)
+
+    def holds(self, weights: Sequence[Tensor]) -> bool:
+        return (
+            list(map(_torch.is_copy_on_write, weights)) == self._marks
+            and list(map(_torch.storage_id, weights)) == self._storages
+            and list(map(Tensor.storage_offset, weights)) == self._offsets
+            and all(sample.holds(weights[index]) for index, sample in self._samples)
+        )
+
+
+class _Sample:
+    """For memory that cannot be marked: the version counter, and a value from every row and every column."""
+
+    def __init__(self, weight: Tensor) -> None:
+        rows, columns = weight.shape
+        diagonal = torch.arange(max(rows, columns), device=weight.device)
+        self._places = diagonal % rows * columns + diagonal % columns
+        self._values = weight.detach().take(self._places)
+        self._counter = _torch.version_counter(weight)
+
+    def holds(self, weight: Tensor) -> bool:
+        return _torch.version_counter(weight) == self._counter and weight.take(self._places).equal(
+            self._values
+        )
+
+
+def _watch(weight: Tensor) -> Watch:
+    """The storage's watch, with all that it knew dropped if a write may have happened."""
+    if not _torch.is_copy_on_write(weight):
+        distrust(weight)
+        if not _torch.mark_copy_on_write(weight) and _maps_a_file(weight):
+            _torch.move_to_own_memory(weight)
+            _torch.mark_copy_on_write(weight)
+    storage = _torch.storage_id(weight)
+    if storage not in _watches:
+        _watches[storage] = Watch(weight)
+    return _watches[storage]
+
+
+def _maps_a_file(weight: Tensor) -> bool:
+    """Whether the weight lies in a private file mapping, as those from safetensors do.
+
+    Nobody else can write to that, so a copy serves as well. NumPy's and shared memory must stay in place.
+    """
+    maps = Path("/proc/self/maps")
+    if weight.device.type != "cpu" or not maps.exists():
+        return False
+    address = weight.data_ptr()
+    for line in maps.read_bytes().splitlines():
+        span, permissions, _, _, inode = line.split()[:5]
+        start, end = span.split(b"-")
+        if int(start, 16) <= address < int(end, 16):
+            return permissions.endswith(b"p") and inode != b"0"
+    return False
+
+
+def _checksum(weight: Tensor) -> Hashable:
+    if weight.device.type != "cpu":
+        return object()  # repacking on a GPU is faster than bringing the weight here
+    dense = (weight.t() if weight.t().is_contiguous() else weight).detach().contiguous()
+    return zlib.crc32((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()))
