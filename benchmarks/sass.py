@@ -80,7 +80,8 @@ def _main_loop(listing: str) -> Counter[str]:
             destination = re.search(r"BRA.*(\.L_x_\d+)", line)
             if destination and destination[1] in labels:
                 loops.append(opcodes[labels[destination[1]] :])
-    return Counter(min((loop for loop in loops if "MMA" in "".join(loop)), key=len, default=[]))
+    main_loops = sorted((loop for loop in loops if "MMA" in "".join(loop)), key=len)
+    return Counter(main_loops[0] if main_loops else [])
 
 
 def _products_per_thread(opcode: str) -> float:
@@ -101,6 +102,12 @@ def layer(
     return GemmSpec(scheme, k, widths, dtype, (), outputs)
 
 
+def mlp_layer(scheme: Scheme, dtype: torch.dtype, gated: bool = False) -> GemmSpec:
+    """Llama-3.1-8B's down projection, or its gate and up projections."""
+    k, widths = (4096, (14336, 14336)) if gated else (14336, (4096,))
+    return layer(scheme, k, widths, dtype, gated)
+
+
 def runs_on(scheme: Scheme, gpu: Gpu) -> bool:
     return gpu.has_fp8 or all(format is None or format.dtype != "fp8" for format in scheme)
 
@@ -110,19 +117,18 @@ def main() -> None:
     parser.add_argument("--architectures", nargs="+", choices=EMULATED, default=["sm_90"])
     parser.add_argument("--schemes", nargs="+", choices=SCHEMES, default=list(SCHEMES))
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
-    parser.add_argument("--gated", action="store_true", help="a 14336 x 4096 SwiGLU pair, not 4096 x 4096")
+    parser.add_argument("--gated", action="store_true", help="a SwiGLU pair in place of a down projection")
     parser.add_argument("--opcodes", action="store_true", help="list each main loop's instructions")
     arguments = parser.parse_args()
 
-    widths = (14336, 14336) if arguments.gated else (4096,)
-    print(f"Triton {triton.__version__}, {arguments.dtype}, K = 4096, N = {widths}\n")
+    print(f"Triton {triton.__version__}, {arguments.dtype}\n")
     print("| GPU | Scheme | M up to | Tile, splits | Registers | Spilled | Shared KiB | MMA | Per weight |")
     print("|---" * 9 + "|")
     for gpu in map(EMULATED.__getitem__, arguments.architectures):
         for name in arguments.schemes:
             if not runs_on(SCHEMES[name], gpu) or (arguments.gated and SCHEMES[name].weights.centred):
                 continue
-            spec = layer(SCHEMES[name], 4096, widths, getattr(torch, arguments.dtype), arguments.gated)
+            spec = mlp_layer(SCHEMES[name], getattr(torch, arguments.dtype), arguments.gated)
             plan = launch.plan_for(spec, gpu)
             for (most_rows, tile), (kernel, *_) in plan.families.items():
                 code = disassemble(kernel, gpu)

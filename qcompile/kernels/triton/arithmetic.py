@@ -20,11 +20,6 @@ class Arithmetic:
         return Layout(self.spec.scheme, self.spec.k, self.spec.widths)
 
     @property
-    def accumulators(self) -> int:
-        """Two if any output is gated. The other outputs then fill them with two neighbouring tiles."""
-        return max(len(output.weights) for output in self.spec.outputs)
-
-    @property
     def terms(self) -> int:
         """How many rows of the tensor cores' operand add up to one input row.
 

@@ -12,7 +12,6 @@ import jinja2
 import torch
 
 from qcompile import epilogue
-from qcompile.gemm import GemmSpec, Output
 from qcompile.kernels.triton import ptx
 from qcompile.kernels.triton.arithmetic import Arithmetic
 from qcompile.kernels.triton.layout import BLOCK_K, LARGEST_BLOCK_M, ROW_ALIGNMENT, ceil_div
@@ -66,11 +65,21 @@ class _OutputView(NamedTuple):
     name: str
     width: int
     first_tile: int
+    columns: int
+    """Of one tile."""
     products: list[str]
     starts: list[int]
     operands: dict[str, str]
     statements: list[tuple[str, str]]
     result: str
+
+    @property
+    def is_gated(self) -> bool:
+        return len(self.products) == 2
+
+    @property
+    def tensors(self) -> list[str]:
+        return [*self.operands, self.name]
 
     @property
     def calls_tanh(self) -> bool:
@@ -94,14 +103,13 @@ def gemm_kernels(arithmetic: Arithmetic, family: Family, inline_ptx: bool) -> li
     """The main loop and, if it splits K, the kernel that adds the parts up."""
     spec, layout, tile = arithmetic.spec, arithmetic.layout, family.tile
     *first_tiles, tiles = accumulate(column_tiles(arithmetic, tile), initial=0)
-    outputs = [
-        _view(spec, f"out{index}", output, first_tiles[index], layout.starts)
-        for index, output in enumerate(spec.outputs)
-    ]
+    outputs = [_view(arithmetic, index, first, tile.block_n) for index, first in enumerate(first_tiles)]
     buffers = _buffer_dtypes(arithmetic)
     loop_tensors = ({} if arithmetic.prepares_input else {"x": spec.input_dtype}) | buffers
     loop_tensors |= {name: layout.dtypes[name] for name in ("codes", "groups")}
-    finish_tensors = {name: buffers[name] for name in ("x_scale", "x_dot_mean") if name in buffers}
+    finish_tensors: dict[str, torch.dtype] = {
+        name: dtype for name, dtype in buffers.items() if name in ("x_scale", "x_dot_mean")
+    }
     finish_tensors["channel_scale"] = torch.float32
     finish_tensors |= {f"t{index}": operand.dtype for index, operand in enumerate(spec.operands)}
     finish_tensors |= {f"out{index}": output.dtype for index, output in enumerate(spec.outputs)}
@@ -146,7 +154,9 @@ def _render(
     )
 
 
-def _view(spec: GemmSpec, name: str, output: Output, first_tile: int, starts: list[int]) -> _OutputView:
+def _view(arithmetic: Arithmetic, position: int, first_tile: int, block_n: int) -> _OutputView:
+    spec = arithmetic.spec
+    output = spec.outputs[position]
     constants: list[tuple[str, str]] = []
 
     def constant(value: float) -> str:
@@ -157,11 +167,12 @@ def _view(spec: GemmSpec, name: str, output: Output, first_tile: int, starts: li
 
     statements, result = epilogue.statements(output.epilogue, lambda op: op.triton, constant)
     return _OutputView(
-        name,
+        f"out{position}",
         spec.width(output),
         first_tile,
+        block_n // len(output.weights),
         [str(epilogue.product(index)) for index in output.weights],
-        [starts[index] for index in output.weights],
+        [arithmetic.layout.starts[index] for index in output.weights],
         {str(epilogue.operand(index)): spec.operands[index].kind for index in spec.operands_of(output)},
         constants + statements,
         result,

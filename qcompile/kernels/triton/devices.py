@@ -46,5 +46,5 @@ def gpu_at(device: torch.device) -> Gpu:
         properties.name,
         10 * properties.major + properties.minor,
         properties.multi_processor_count,
-        properties.shared_memory_per_block_optin,
+        properties.shared_memory_per_block_optin,  # type: ignore[attr-defined]
     )

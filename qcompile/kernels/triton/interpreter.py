@@ -24,7 +24,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from qcompile.kernels.triton import ptx_interpreter
 
-LANGUAGE_LOCK = threading.RLock()
+LANGUAGE_LOCK = threading.Lock()
 """Held while `triton.language` is patched, during which nothing can be compiled."""
 
 _STORED_AS_BITS = {
@@ -43,9 +43,13 @@ def interpret(function: Any, grid: Sequence[int], arguments: Sequence[Any]) -> N
             argument if parameter.is_constexpr else interpreter._implicit_cvt(argument)
             for parameter, argument in zip(function.params, arguments, strict=True)
         ]
-        for program in itertools.product(*map(range, sizes)):
+        for program in _programs(sizes):
             builder.set_grid_idx(*program)
             function(*values)
+
+
+def _programs(sizes: Sequence[int]) -> Iterator[tuple[int, ...]]:
+    return itertools.product(*map(range, sizes))
 
 
 @contextmanager

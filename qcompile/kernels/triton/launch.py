@@ -61,8 +61,8 @@ def run(
     tensors |= {f"t{index}": operand.contiguous() for index, operand in enumerate(operands)}
     tensors |= {f"out{index}": output for index, output in enumerate(outputs)}
     for name, (dtype, values) in arithmetic.input_buffers.items():
-        shape = (m, values) if name == "x_values" else (values, round_up(m, LARGEST_BLOCK_M))
-        tensors[name] = x.new_empty(shape, dtype=dtype)
+        rows = m if name == "x_values" else round_up(m, LARGEST_BLOCK_M)
+        tensors[name] = x.new_empty(rows * values, dtype=dtype)
 
     def launch(kernel: Kernel, *grid: Any) -> None:
         if not statically_known_true(grid[0] == 0):
@@ -75,9 +75,9 @@ def run(
         chosen = _is_positive(m - served) * (_is_positive(most_rows + 1 - m) if most_rows else 1)
         columns = sum(tiles.column_tiles(arithmetic, tile))
         programs = chosen * columns * ceil_div(m, tile.block_m)
-        if reductions and not statically_known_true(programs == 0):
-            width = columns * arithmetic.accumulators * tile.block_n
-            tensors["partials"] = x.new_empty((tile.splits, most_rows, width), dtype=torch.float32)
+        if most_rows and reductions and not statically_known_true(programs == 0):
+            shape = tile.splits, most_rows, columns * tile.block_n
+            tensors["partials"] = x.new_empty(shape, dtype=torch.float32)
         launch(gemm, programs, tile.splits)
         for reduction in reductions:
             launch(reduction, programs)

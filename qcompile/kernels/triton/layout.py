@@ -76,6 +76,10 @@ class Layout:
         return BLOCK_K if weights.bits == 4 and not inputs else self.uniform_depth
 
     @property
+    def slabs(self) -> int:
+        return self.padded_k // self.slab_depth
+
+    @property
     def in_words(self) -> bool:
         return self.scheme.weights.bits == 4 or not self.scheme.inputs
 
@@ -107,7 +111,7 @@ def pack(weights: Sequence[QuantizedWeight], scheme: Scheme) -> list[Tensor]:
     layout = Layout(scheme, weights[0].codes.shape[1], tuple(len(weight.codes) for weight in weights))
     group_count = ceil_div(layout.padded_k, scheme.weights.group_length or layout.padded_k)
     shapes = {
-        "codes": (layout.padded_k // layout.slab_depth, layout.rows, layout.row_length),
+        "codes": (layout.slabs, layout.rows, layout.row_length),
         "groups": (group_count, layout.rows),
         "channel_scale": (layout.rows,),
         "column_scale": (layout.padded_k,),

@@ -10,6 +10,7 @@ from triton.compiler import ASTSource
 
 from qcompile.kernels.triton.codegen import Kernel
 from qcompile.kernels.triton.devices import Gpu
+from qcompile.kernels.triton.interpreter import LANGUAGE_LOCK
 
 _POINTERS = {
     torch.float32: "*fp32",
@@ -26,11 +27,12 @@ def compile_for(kernel: Kernel, gpu: Gpu) -> Any:
     """The `CompiledKernel` that a launch with 16-byte aligned tensors would use."""
     signature = {name: _POINTERS[dtype] for name, dtype in kernel.tensors} | {"M": "i32"}
     aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(kernel.tensors))}
-    compiled = triton.compile(
-        ASTSource(kernel.function, signature, attrs=aligned),
-        target=GPUTarget("cuda", gpu.capability, 32),
-        options={"num_warps": kernel.warps, "num_stages": kernel.stages},
-    )
+    with LANGUAGE_LOCK:
+        compiled = triton.compile(
+            ASTSource(kernel.function, signature, attrs=aligned),
+            target=GPUTarget("cuda", gpu.capability, 32),
+            options={"num_warps": kernel.warps, "num_stages": kernel.stages},
+        )
     # Triton itself checks this only when it loads the kernel.
     if compiled.metadata.shared > gpu.shared_memory:
         raise triton.OutOfResources(compiled.metadata.shared, gpu.shared_memory, "shared memory")

@@ -9,7 +9,7 @@ from qcompile.gemm import spec_for
 from qcompile.kernels.triton import launch, offline
 from qcompile.kernels.triton.codegen import Kernel
 from qcompile.kernels.triton.devices import EMULATED, Gpu, gpu_at
-from qcompile.kernels.triton.interpreter import LANGUAGE_LOCK, interpret
+from qcompile.kernels.triton.interpreter import interpret
 
 
 @torch.library.triton_op("qcompile::triton_gemm", mutates_args=())
@@ -54,8 +54,7 @@ def emulator(gpu: Gpu) -> launch.Launcher:
     """Compiles each kernel for `gpu`, as the interpreter accepts much that a GPU cannot run."""
 
     def emulate(kernel: Kernel, grid: tuple[Any, ...], arguments: list[Any]) -> None:
-        with LANGUAGE_LOCK:
-            offline.compile_for(kernel, gpu)
-            interpret(kernel.function, grid, arguments)
+        offline.compile_for(kernel, gpu)
+        interpret(kernel.function, grid, arguments)
 
     return emulate

@@ -29,11 +29,10 @@ _TOLERANCE = 0.02
 @cache
 def may_use_inline_ptx(spec: GemmSpec, gpu: Gpu, device: torch.device, launcher: launch.Launcher) -> bool:
     """Whether the fast kernels are right here. Raises if the plain ones that replace them are wrong too."""
-    arithmetic = Arithmetic(spec)
-    sample = _sample_of(arithmetic)
+    sample = _sample_of(spec)
     families = [
         tiles.Family(most_rows, tile._replace(splits=min(tile.splits, 2)))
-        for most_rows, tile in tiles.families(arithmetic, gpu)
+        for most_rows, tile in tiles.families(Arithmetic(spec), gpu)
     ]
     for inline_ptx in (True, False):
         plans = (launch.plan_with(sample, [family], inline_ptx) for family in families)
@@ -45,9 +44,9 @@ def may_use_inline_ptx(spec: GemmSpec, gpu: Gpu, device: torch.device, launcher:
     )
 
 
-def _sample_of(arithmetic: Arithmetic) -> GemmSpec:
+def _sample_of(spec: GemmSpec) -> GemmSpec:
     """A small spec with the same main loop."""
-    spec, count = arithmetic.spec, arithmetic.accumulators
+    count = max(len(output.weights) for output in spec.outputs)
     result = epilogue.product(0) if count == 1 else epilogue.call("sub", *map(epilogue.product, range(2)))
     output = Output(tuple(range(count)), result, torch.float32)
     return GemmSpec(spec.scheme, _DEPTH, (_WIDTH,) * count, spec.input_dtype, (), (output,))

@@ -28,7 +28,7 @@ _MOST_SPLITS = 8
 
 
 class Tile(NamedTuple):
-    """`block_n` counts the rows of one accumulator, and `splits` the programs that share its K."""
+    """`block_n` counts weight rows, half from each weight of a gated pair. `splits` programs share K."""
 
     block_m: int
     block_n: int
@@ -51,12 +51,8 @@ def families(arithmetic: Arithmetic, gpu: Gpu) -> list[Family]:
         Tile(**measured[str(limit)]) if str(limit) in measured else by_rule(arithmetic, gpu, limit)
         for limit in ROW_LIMITS
     ]
-    following = [*tiles[1:], None]
-    return [
-        Family(*family)
-        for *family, after in zip(ROW_LIMITS, tiles, following, strict=True)
-        if family[1] != after
-    ]
+    neighbours = zip(ROW_LIMITS, tiles, [*tiles[1:], None], strict=True)
+    return [Family(limit, tile) for limit, tile, following in neighbours if tile != following]
 
 
 def by_rule(arithmetic: Arithmetic, gpu: Gpu, most_rows: int | None) -> Tile:
@@ -66,7 +62,8 @@ def by_rule(arithmetic: Arithmetic, gpu: Gpu, most_rows: int | None) -> Tile:
     def programs(tile: Tile) -> int:
         return sum(column_tiles(arithmetic, tile)) * ceil_div(rows, tile.block_m) * tile.splits
 
-    tiles = candidates(arithmetic, gpu, most_rows)
+    # Tiles of more rows are on the edge of spilling registers, so only a measurement chooses them.
+    tiles = candidates(arithmetic, gpu, min(rows, 128))
     # Narrower tiles only share the work out. With fewer rows, each weight would be unpacked more often.
     tiles = [tile for tile in tiles if tile.block_m >= min(tiles[0].block_m, 64)]
     if rows <= MOST_ROWS_TO_SPLIT:
@@ -99,20 +96,19 @@ def split(arithmetic: Arithmetic, tile: Tile, most_splits: int) -> Tile:
 
 def _fits(arithmetic: Arithmetic, gpu: Gpu, tile: Tile) -> bool:
     """Estimates registers and shared memory. `benchmarks/sass.py` shows what the compiler really takes."""
-    weight_rows = arithmetic.accumulators * tile.block_n
     input_rows = arithmetic.terms * tile.block_m
     operand_bytes = arithmetic.operand_dtype.itemsize
     dots = BLOCK_K // arithmetic.depth
     threads = 32 * tile.warps
 
     promotes = arithmetic.sums_each_dot or arithmetic.operand_dtype == torch.float8_e4m3fn
-    registers = weight_rows * input_rows * (2 if promotes else 1) // threads
+    registers = tile.block_n * input_rows * (2 if promotes else 1) // threads
     if arithmetic.layout.in_words:
-        registers += weight_rows * BLOCK_K * operand_bytes // 4 // threads
+        registers += tile.block_n * BLOCK_K * operand_bytes // 4 // threads
     registers += (arithmetic.scales_sums_by_input + arithmetic.corrects_zero_point) * dots * input_rows // 4
 
-    weight_bytes = weight_rows * BLOCK_K * arithmetic.spec.scheme.weights.bits // 8
-    scale_bytes = 4 * (weight_rows + 2 * tile.block_m) * BLOCK_K // arithmetic.layout.uniform_depth
+    weight_bytes = tile.block_n * BLOCK_K * arithmetic.spec.scheme.weights.bits // 8
+    scale_bytes = 4 * (tile.block_n + 2 * tile.block_m) * BLOCK_K // arithmetic.layout.uniform_depth
     stage_bytes = weight_bytes + input_rows * BLOCK_K * operand_bytes + scale_bytes
     return registers <= _REGISTERS_FOR_TILES and tile.stages * stage_bytes <= gpu.shared_memory
 
@@ -120,10 +116,7 @@ def _fits(arithmetic: Arithmetic, gpu: Gpu, tile: Tile) -> bool:
 def column_tiles(arithmetic: Arithmetic, tile: Tile) -> list[int]:
     """How many programs lie side by side across each output."""
     spec = arithmetic.spec
-    return [
-        ceil_div(spec.width(output) * len(output.weights), tile.block_n * arithmetic.accumulators)
-        for output in spec.outputs
-    ]
+    return [ceil_div(spec.width(output) * len(output.weights), tile.block_n) for output in spec.outputs]
 
 
 def table_path(gpu: Gpu) -> Path:

@@ -1,5 +1,6 @@
 """Running a spec's kernels on CPU tensors, and judging what they give."""
 
+import pytest
 import torch
 
 from qcompile import numerics
@@ -56,3 +57,21 @@ def assert_matches(outputs, spec, x, weights, operands):
 def check(spec, m, **how):
     arguments = cases.random_arguments(spec, m)
     assert_matches(run(spec, *arguments, **how), spec, *arguments)
+
+
+def fused_spec(scheme, n, k, dtype=torch.float32):
+    """As much as the scheme allows in one launch."""
+    return (cases.plain if scheme.weights.centred else cases.everything_fused)(scheme, n, k, dtype)
+
+
+def slow_except(quick, values):
+    """Parameters of which only `quick` are in the default run."""
+    return [*quick, *(pytest.param(value, marks=pytest.mark.slow) for value in values if value not in quick)]
+
+
+def lowered(target, spec, packed_count):
+    """The graph that `target.emit` builds, as a function of x, the packed tensors and the operands."""
+    graph = torch.fx.Graph()
+    x, *rest = (graph.placeholder(f"input_{i}") for i in range(1 + packed_count + len(spec.operands)))
+    graph.output(target.emit(graph, x, rest[:packed_count], rest[packed_count:], spec))
+    return torch.fx.GraphModule(torch.nn.Module(), graph)

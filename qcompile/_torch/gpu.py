@@ -1,0 +1,106 @@
+"""Takes Inductor through its Triton path on a machine with no GPU, for tests of the generated kernels."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+import triton
+from torch._dynamo.device_interface import CudaInterface
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.graph import GraphLowering
+from torch._inductor.runtime.hints import DeviceProperties
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from triton.backends.compiler import GPUTarget
+
+
+@contextmanager
+def pretended_gpu(model: str, capability: int, multiprocessors: int, shared_memory: int) -> Iterator[Any]:
+    """Torch and Triton see this GPU. Yields the `wrappers` and `binaries` that Inductor goes on to build."""
+    properties = SimpleNamespace(
+        name=model,
+        gcnArchName=model,
+        major=capability // 10,
+        minor=capability % 10,
+        multi_processor_count=multiprocessors,
+        shared_memory_per_block_optin=shared_memory,
+        regs_per_multiprocessor=65536,
+        max_threads_per_multi_processor=2048,
+        max_threads_per_block=1024,
+        warp_size=32,
+    )
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+    built = SimpleNamespace(wrappers=[], binaries=[])
+
+    def precompile(autotuner: Any, *_: Any, **__: Any) -> None:
+        # The rest of the real method loads the binary onto the GPU.
+        built.binaries.append(autotuner._precompile_config(autotuner.configs[0]).kernel)
+
+    with ExitStack() as undo:
+        for patch in (
+            mock.patch.object(triton.runtime.driver, "_active", driver),
+            mock.patch("torch.cuda.get_device_properties", lambda device=None: properties),
+            mock.patch("torch.cuda.current_device", lambda: 0),
+            mock.patch.object(CudaInterface, "get_device_properties", lambda device=None: properties),
+            mock.patch.object(CudaInterface.Worker, "get_device_properties", lambda device=None: properties),
+            mock.patch.object(CudaInterface, "is_bf16_supported", lambda **_: True),
+            mock.patch("torch._inductor.scheduler.has_triton", lambda: True),
+            mock.patch("torch._inductor.runtime.triton_helpers.set_driver_to_gpu", lambda: None),
+            mock.patch.object(CachingAutotuner, "precompile", precompile),
+            mock.patch.object(GraphLowering, "save_output_code", built.wrappers.append),
+            torch._inductor.config.patch(
+                fx_graph_cache=False, compile_threads=1, use_static_cuda_launcher=False
+            ),
+            torch._functorch.config.patch(enable_autograd_cache=False),
+        ):
+            undo.enter_context(patch)
+        undo.callback(DeviceProperties.create.cache_clear)
+        yield built
+
+
+@contextmanager
+def cpu_tensors_in_triton(interpret: Callable[[Any, Sequence[int], Sequence[Any]], None]) -> Iterator[None]:
+    """Inside `pretended_gpu`: Inductor compiles CPU graphs for that GPU, and `interpret` runs the kernels."""
+    properties = DeviceProperties.create(torch.device("cuda", 0))
+    # Inductor insists on a Triton backend for the CPU. This one leaves the compiling to NVIDIA's.
+    backend = SimpleNamespace(compiler=SimpleNamespace(supports_target=lambda target: False))
+
+    def run(autotuner: Any, *arguments: Any, **_: Any) -> None:
+        config = autotuner.configs[0]
+        arguments, grid = autotuner._interpret_args_grid(arguments, config)
+        block_sizes = [config.kwargs[name] for name in autotuner.fn.arg_names[len(arguments) :]]
+        interpret(autotuner.fn, grid, [*arguments, *block_sizes])
+
+    with (
+        mock.patch.dict(triton.backends.backends, cpu=backend),
+        mock.patch("torch._inductor.runtime.triton_helpers.set_driver_to_cpu", lambda: None),
+        mock.patch.object(DeviceProperties, "create", lambda device: properties),
+        mock.patch.object(CachingAutotuner, "run", run),
+        torch._inductor.config.patch(cpu_backend="triton"),
+    ):
+        yield
+
+
+def compile_on_fake_tensors(
+    function: Callable[..., Any], tensors: Sequence[torch.Tensor], device: str
+) -> None:
+    """Inside `pretended_gpu`: compiles for tensors like these on `device`, with the first's rows symbolic."""
+    shapes = ShapeEnv()
+    hint = len(tensors[0])
+    source = torch._dynamo.source.ConstantSource("rows")
+    rows = shapes.create_symintnode(shapes.create_symbol(hint, source, DimDynamic.DYNAMIC), hint=hint)
+    with FakeTensorMode(shape_env=shapes), torch.no_grad():
+        sizes = [(rows, *tensors[0].shape[1:]), *(tensor.shape for tensor in tensors[1:])]
+        fakes = [
+            torch.empty(size, dtype=t.dtype, device=device) for size, t in zip(sizes, tensors, strict=True)
+        ]
+        compile_fx(make_fx(function)(*fakes), fakes)
