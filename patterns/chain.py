@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import sympy
+import torch
 from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -74,6 +75,8 @@ def chain_from(products: tuple[Node, ...], region: Region) -> Chain | None:
     """The longest chain whose result depends on all the products."""
     reached = _reach(products, region)
     for result in reversed(reached):
+        if _widens(result):
+            continue  # the kernel would only write twice the bytes
         cone = {result}
         for node in reversed(reached):
             if node in cone and node not in products:
@@ -81,6 +84,10 @@ def chain_from(products: tuple[Node, ...], region: Region) -> Chain | None:
         if cone.issuperset(products) and all(cone.issuperset(node.users) for node in cone - {result}):
             return Chain(products, tuple(node for node in reached if node in cone and node not in products))
     return None
+
+
+def _widens(node: Node) -> bool:
+    return ir.op_name(node) == "to" and ir.value(node).dtype == torch.float32
 
 
 def _reach(products: tuple[Node, ...], region: Region) -> dict[Node, int]:

@@ -33,6 +33,7 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
+    dynamo.retrace_with_constant_floats(module.graph)
     return refusing_backward(module.graph, inputs, CompiledGraph(module, inputs, options, mode))
 
 
@@ -159,7 +160,14 @@ class CompiledGraph:
             for tensors in self._pack(inputs, program.launches, self._names(decisions))
             for tensor in tensors
         ]
-        reporting.record(inputs, self._sites, decisions, program.launches, self._options, self._code)
+        reporting.record(
+            inputs,
+            self._sites,
+            decisions,
+            zip(program.launches, program.kernels, strict=True),
+            self._options,
+            self._code,
+        )
         watched = {position for launch in program.launches for position in launch.positions}
 
         # Inductor asks for a writable pointer even to read, which would look like a change on every call.

@@ -49,7 +49,6 @@ class Launch(NamedTuple):
     target: Target
     positions: tuple[int, ...]
     transposed: tuple[bool, ...]
-    kernels: tuple[str, ...]
     source_lines: tuple[dynamo.SourceLine | None, ...]
 
 

@@ -30,7 +30,7 @@ class Program(NamedTuple):
     run: Callable[..., Any]
     kept: list[int]
     launches: list[Launch]
-    sites: list[ir.Site]
+    kernels: list[list[str]]
     decisions: list[Decision]
     only_read: set[int]
     """Positions of the kept inputs that the program neither writes to nor hands back a view of."""
@@ -66,6 +66,10 @@ def build(
     packed = pack(list(launches.values()), paths)
     trace.stage("pack")
 
+    # Kernels build in the background from here on. Any earlier, they would stall the threads that pack.
+    kernels = [launch.target.prepare(launch.spec) for launch in launches.values()]
+    trace.stage("generate")
+
     kept = lower(graph, launches, packed)
     trace.stage("lower", graph)
 
@@ -75,9 +79,7 @@ def build(
     ]
     run = _compile(graph, module, examples, options, list(launches.values()), trace)
     trace.stage("inductor")
-    return Program(
-        run, kept, list(launches.values()), list(sites.values()), list(decisions.values()), only_read
-    )
+    return Program(run, kept, list(launches.values()), kernels, list(decisions.values()), only_read)
 
 
 def _compile(
@@ -108,7 +110,7 @@ def _compile(
                 compiled[piece.key] = inductor.compile_module(
                     dynamo.as_module(piece.graph(), like), inputs, settings, tag
                 )
-    return GraphModule(like, stitch(graph, pieces, compiled)).forward
+    return stitch(graph, pieces, compiled)
 
 
 def _only_read(graph: Graph) -> set[int]:

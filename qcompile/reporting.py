@@ -114,7 +114,7 @@ def record(
     inputs: Sequence[Any],
     sites: Sequence[ir.Site],
     decisions: Sequence[Decision],
-    launches: Sequence[ir.Launch],
+    launches: Iterable[tuple[ir.Launch, Sequence[str]]],
     options: Options,
     frame: CodeType,
 ) -> None:
@@ -131,9 +131,9 @@ def record(
         known = _records[inputs[site.position]]
         if decision.scheme or not known.kernels:
             known.decision = decision
-    for launch in launches:
+    for launch, kernels in launches:
         for index, position in enumerate(launch.positions):
-            _records[inputs[position]].kernels.update(dict.fromkeys(launch.kernels))
+            _records[inputs[position]].kernels.update(dict.fromkeys(kernels))
             _records[inputs[position]].fused.update(dict.fromkeys(fused_into(launch.spec, index)))
 
 

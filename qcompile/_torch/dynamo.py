@@ -5,13 +5,15 @@ import re
 from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import SymInt, Tensor, nn
 from torch._dynamo import config, eval_frame, utils
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
-from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.symbolic_convert import InstructionTranslator, TensorifyState
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, GraphModule, Node
@@ -116,6 +118,35 @@ def guard_equal_if_so(a: Any, b: Any) -> None:
     if isinstance(a, SymInt) and isinstance(b, SymInt) and a.node.expr != b.node.expr:  # noqa: SIM102
         if a.node.expr.is_Symbol and b.node.expr.is_Symbol and a.node.hint == b.node.hint is not None:
             bool(a == b)
+
+
+def symbolic_floats(graph: Graph) -> dict[Node, Any]:
+    """The inputs that stand for Python floats, as all do under `dynamic=True`, with their symbols."""
+    inputs = graph.find_nodes(op="placeholder")
+    memos = {node: getattr(node.meta.get("example_value"), "item_memo", None) for node in inputs}
+    return {node: memo.node for node, memo in memos.items() if isinstance(memo, torch.SymFloat)}
+
+
+_first_floats: WeakKeyDictionary[CodeType, dict[str, float]] = WeakKeyDictionary()
+
+
+def retrace_with_constant_floats(graph: Graph) -> None:
+    """Has Dynamo start again with floats as constants until they are seen to change, as it does by default.
+
+    Most are constants such as pi or a norm's epsilon, and as symbols they would prevent fusing and cutting.
+    """
+    if config.assume_static_by_default:
+        return
+    first = _first_floats.setdefault(traced_code(), {})
+    constants = [
+        str(symbol._expr)
+        for node, symbol in symbolic_floats(graph).items()
+        if first.setdefault(node.name, symbol.hint) == symbol.hint
+    ]
+    if not all(map(TensorifyState.should_specialize, constants)):
+        for name in constants:
+            TensorifyState.specialize(name)
+        raise TensorifyScalarRestartAnalysis
 
 
 def traced_code() -> CodeType:

@@ -5,12 +5,13 @@ Cuts fall just before a matrix product. Its input has to be in memory anyway, so
 
 import operator
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 from torch import SymInt, Tensor
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from qcompile import ir
@@ -37,7 +38,11 @@ _RESHAPES_IN_PLACE = (
 def cut(graph: Graph) -> list[Piece]:
     """The pieces in order, or none if the graph is better compiled whole."""
     nodes = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
-    if len(nodes) < _SMALLEST_SAVING or not all(map(_can_be_cut, graph.nodes)):
+    if (
+        len(nodes) < _SMALLEST_SAVING
+        or dynamo.symbolic_floats(graph)
+        or not all(map(_can_be_cut, graph.nodes))
+    ):
         return []
     atoms = [nodes[start:end] for start, end in pairwise([0, *_cut_points(nodes), len(nodes)])]
     kinds: dict[Hashable, int] = {}
@@ -55,20 +60,22 @@ def cut(graph: Graph) -> list[Piece]:
         if isinstance(ir.value(node), SymInt)
     }
     pieces = [_piece(span, structure, symbols) for span, structure in zip(spans, structures, strict=True)]
-    complete = [piece for piece in pieces if piece is not None]
+    complete = _with_common_outputs([piece for piece in pieces if piece is not None])
     return complete if len({piece.key for piece in complete}) < len(complete) == len(pieces) else []
 
 
-def stitch(graph: Graph, pieces: Sequence[Piece], compiled: dict[Hashable, Any]) -> Graph:
-    """A graph with the inputs and outputs of `graph` that calls the compiled pieces."""
+def stitch(graph: Graph, pieces: Sequence[Piece], compiled: dict[Hashable, Any]) -> Callable[..., Any]:
+    """A function with the inputs and outputs of `graph` that calls the compiled pieces."""
     whole = Graph()
+    functions = {key: whole.placeholder(f"piece_{index}") for index, key in enumerate(compiled)}
     values = {node: whole.placeholder(node.name) for node in graph.find_nodes(op="placeholder")}
     for piece in pieces:
-        results = whole.call_function(compiled[piece.key], tuple(values[node] for node in piece.inputs))
+        arguments = (functions[piece.key], *(values[node] for node in piece.inputs))
+        results = whole.call_function(operator.call, arguments)
         for index, node in enumerate(piece.outputs):
             values[node] = whole.call_function(operator.getitem, (results, index))
     whole.output(map_arg(graph.output_node().args[0], values.__getitem__))
-    return whole
+    return partial(GraphModule({}, whole).forward, *compiled.values())
 
 
 def _can_be_cut(node: Node) -> bool:
@@ -115,6 +122,14 @@ def _repeats(labels: list[int], sizes: list[int], low: int, high: int) -> list[i
         *range(start, end + 1, period),
         *_repeats(labels, sizes, end, high),
     ]
+
+
+def _with_common_outputs(pieces: list[Piece]) -> list[Piece]:
+    """Nothing reads the last layer's residual, say. Returning it anyway lets that layer share the code."""
+    needed: dict[Hashable, set[int]] = {}
+    for piece in pieces:
+        needed.setdefault(piece.key, set()).update(map(piece.nodes.index, piece.outputs))
+    return [piece._replace(outputs=[piece.nodes[i] for i in sorted(needed[piece.key])]) for piece in pieces]
 
 
 def _inputs(nodes: list[Node]) -> list[Node]:
@@ -168,7 +183,7 @@ def _piece(nodes: list[Node], structure: Hashable, symbols: dict[Any, Node]) -> 
     if not symbols.keys() >= set(free):
         return None
     outputs = [node for node in nodes if not inside.issuperset(node.users)]
-    key = structure, tuple(sizes), tuple(map(nodes.index, outputs))
+    key = structure, tuple(sizes)
     given = {ir.value(node).node.expr for node in inputs if isinstance(ir.value(node), SymInt)}
     # Inductor learns a symbol from an input that equals it, not from a size such as `s0 + 1`.
     return Piece(nodes, [*inputs, *(symbols[symbol] for symbol in free if symbol not in given)], outputs, key)

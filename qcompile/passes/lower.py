@@ -14,7 +14,6 @@ from qcompile.kernels.target import Target
 
 
 def find_launches(graph: Graph, target_for: Callable[[Any], Target]) -> dict[Node, Launch]:
-    """Also starts to build the kernels, which goes on while the weights are packed."""
     positions = {node: index for index, node in enumerate(graph.find_nodes(op="placeholder"))}
     launches = {}
     for node in graph.nodes:
@@ -27,7 +26,6 @@ def find_launches(graph: Graph, target_for: Callable[[Any], Target]) -> dict[Nod
                 target,
                 positions=tuple(positions[weight] for weight in weights),
                 transposed=tuple(matrix not in positions for matrix in matrices),
-                kernels=tuple(target.prepare(spec)),
                 source_lines=tuple(map(dynamo.source_line, node.args[1])),
             )
     return launches

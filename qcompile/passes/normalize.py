@@ -27,12 +27,21 @@ def normalize(graph: Graph) -> None:
         if dynamo.sets_grad_mode(node):
             # Everything is compiled without gradients; the runtime leaves the mode as the graph would have.
             graph.erase_node(node)
+        elif _is_constant_float(node):
+            node.replace_all_uses_with(float(ir.value(node).node.expr))  # type: ignore[arg-type]
+            graph.erase_node(node)
         elif _is_identity(node):
             node.replace_all_uses_with(node.args[0])
             graph.erase_node(node)
         elif _is_cast(node):
             node.target, node.args, node.kwargs = "to", (node.args[0], ir.value(node).dtype), {}
     _remove_private_writes(graph)
+
+
+def _is_constant_float(node: Node) -> bool:
+    """Arithmetic such as `sqrt(2 / pi)` on floats that were symbols when Dynamo traced it."""
+    value = ir.value(node)
+    return node.op == "call_function" and isinstance(value, torch.SymFloat) and value.node.expr.is_number
 
 
 def _is_identity(node: Node) -> bool:

@@ -17,7 +17,7 @@ _TYPES = {torch.float32: "float", torch.bfloat16: "BFloat16", torch.float16: "Fl
 
 _TUNING = {
     "BAND": 48,  # rows whose sums and inputs share L1 with a block of weights
-    "PREFETCH_BYTES": 2048,
+    "PREFETCH_BYTES": 4096,
     "ROUND_BYTES": 4 << 20,
     "STACK_BYTES": 64 << 10,
     "SERIAL_INPUTS": 1 << 12,  # below these two, waking or joining threads costs more than the work

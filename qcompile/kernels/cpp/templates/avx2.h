@@ -40,4 +40,4 @@ struct PairDot {
   static INLINE Ints finish_run(Ints sum) { return sum; }
 };
 
-#define IN_REGISTER(vector) asm("" : "+x"(vector))
+#define IN_REGISTER(vector) asm volatile("" : "+x"(vector))

@@ -19,4 +19,4 @@ struct QuadDot {
   static INLINE Ints finish_run(Ints sum) { return sum; }
 };
 
-#define IN_REGISTER(vector) asm("" : "+v"(vector))
+#define IN_REGISTER(vector) asm volatile("" : "+v"(vector))

@@ -49,11 +49,16 @@ INLINE void tile(Weights weights, const InputBlock* inputs, int length, const Gr
     _Pragma("GCC unroll 4")
     for (int i = 0; i < CHUNK_STEPS; i++, step++) {
       UNROLL for (int plane = 0; plane < PLANES; plane++) {
+        Vector w[VECTORS];
+        if constexpr (ROWS > 1) UNROLL for (int v = 0; v < VECTORS; v++) {
+          w[v] = weights.at(step, plane, v);
+          IN_REGISTER(w[v]);
+        }
         UNROLL for (int r = 0; r < ROWS; r++) {
           using Lane = std::remove_reference_t<decltype(run[0][0][0])>;
           const Vector x = read<Lane>(inputs[r].codes + step * STEP_K + plane * Dot::DEPTH) - Vector();
           UNROLL for (int v = 0; v < VECTORS; v++) {
-            run[r][v] = Dot::step(run[r][v], weights.at(step, plane, v), x);
+            run[r][v] = Dot::step(run[r][v], ROWS > 1 ? w[v] : weights.at(step, plane, v), x);
             // Without this the compiler regroups the integer sums and runs out of registers.
             IN_REGISTER(run[r][v]);
           }
@@ -99,8 +104,12 @@ __attribute__((noinline)) void many_rows(const uint8_t* codes, const InputBlock*
     for (int step = 0; step < length / (PLANES * Dot::DEPTH); step++)
       UNROLL for (int plane = 0; plane < PLANES; plane++)
         UNROLL for (int v = 0; v < TILE_VECTORS; v++) operands[step * PLANES + plane][v] = packed.at(step, plane, v);
-    for (int r = 0; r < rows; r += TILE_ROWS)
-      tile<TILE_ROWS, TILE_VECTORS>(DecodedWeights{operands}, inputs + r, length, grid, column, sums + r);
+    for (int r = 0; r < rows; r += TILE_ROWS) {
+      // Hides that every tile reads the same operands, or the compiler would copy them to the stack first.
+      DecodedWeights decoded{operands};
+      asm volatile("" : "+r"(decoded.operands));
+      tile<TILE_ROWS, TILE_VECTORS>(decoded, inputs + r, length, grid, column, sums + r);
+    }
   }
 }
 
