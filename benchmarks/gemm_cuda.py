@@ -63,7 +63,7 @@ class Contender(NamedTuple):
 
 def pack(spec: GemmSpec, weight: Tensor) -> list[Tensor]:
     siblings = [numerics.quantize_weight(part, spec.scheme.weights) for part in weight.split(spec.widths)]
-    return layout.pack(siblings, spec.scheme)
+    return layout.pack(siblings, spec.scheme, gpu_at(weight.device))
 
 
 def ours(scheme: Scheme, layer: Layer, weight: Tensor) -> Product:

@@ -27,13 +27,13 @@ LEAST_GAIN = 0.03
 """A smaller one may be noise, and is not worth an entry."""
 
 
-def choices(arithmetic: Arithmetic, gpu: Gpu, most_rows: int | None) -> list[Tile]:
+def choices(arithmetic: Arithmetic, most_rows: int | None) -> list[Tile]:
     """The rule's tile first."""
-    rule = tiles.by_rule(arithmetic, gpu, most_rows)
+    rule = tiles.by_rule(arithmetic, most_rows)
     may_split = most_rows is not None and most_rows <= tiles.MOST_ROWS_TO_SPLIT
     others = [
         tiles.split(arithmetic, tile, splits)
-        for tile in tiles.candidates(arithmetic, gpu, most_rows)
+        for tile in tiles.candidates(arithmetic, most_rows)
         if tile.block_m >= rule.block_m // 2
         for splits in ((1, 2, 4, 8) if may_split else (1,))
     ]
@@ -44,7 +44,7 @@ def tune(spec: GemmSpec, gpu: Gpu, time: Callable[[Family], float]) -> dict[str,
     """The spec's entry in the table."""
     entry = {}
     for limit in tiles.ROW_LIMITS:
-        times = {tile: time(Family(limit, tile)) for tile in choices(Arithmetic(spec), gpu, limit)}
+        times = {tile: time(Family(limit, tile)) for tile in choices(Arithmetic(spec, gpu), limit)}
         rule, best = next(iter(times)), min(times, key=times.__getitem__)
         print(
             f"  M <= {limit or 'any'}: {times[rule]:.1f} us by rule, {times[best]:.1f} us with {best}",
@@ -57,7 +57,7 @@ def tune(spec: GemmSpec, gpu: Gpu, time: Callable[[Family], float]) -> dict[str,
 
 def record(path: Path, spec: GemmSpec, entry: dict[str, dict[str, int]]) -> None:
     table = json.loads(path.read_text()) if path.exists() else {}
-    table[tiles.table_key(Arithmetic(spec))] = entry
+    table[tiles.table_key(spec)] = entry
     path.write_text(
         json.dumps({key: value for key, value in sorted(table.items()) if value}, indent=1) + "\n"
     )
@@ -65,7 +65,7 @@ def record(path: Path, spec: GemmSpec, entry: dict[str, dict[str, int]]) -> None
 
 def time_on_gpu(spec: GemmSpec, gpu: Gpu, copies: list[list[Tensor]], family: Family) -> float:
     """Infinite for a tile that does not fit, spills, or disagrees with the tile in use."""
-    plan = launch.plan_with(spec, [family])
+    plan = launch.plan_with(spec, gpu, [family])
     try:
         if any(sass.disassemble(kernel, gpu).spilled_bytes for kernel in plan.kernels()):
             return float("inf")
@@ -89,7 +89,7 @@ def main() -> None:
     layers = [layer for model in options.models for layer in gemm_cuda.MODELS[model]]
     schemes = [sass.SCHEMES[name] for name in options.schemes if sass.runs_on(sass.SCHEMES[name], gpu)]
     for spec in (layer.spec(scheme) for layer in layers for scheme in schemes):
-        print(tiles.table_key(Arithmetic(spec)))
+        print(tiles.table_key(spec))
         weight = gemm_cuda.draw(sum(spec.widths), spec.k, device) / spec.k**0.5
         count = gemm_cuda.copies_past_l2(weight, spec.scheme.weights.bits)
         copies = [gemm_cuda.pack(spec, weight) for _ in range(count)]

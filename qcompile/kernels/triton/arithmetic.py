@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 
 from qcompile.gemm import GemmSpec
+from qcompile.kernels.triton.devices import Gpu
 from qcompile.kernels.triton.layout import BLOCK_K, Layout
 
 _LONGEST_INT32_SUM = 2**31 // (255 * 127)
@@ -14,10 +15,11 @@ _LONGEST_INT32_SUM = 2**31 // (255 * 127)
 @dataclass(frozen=True)
 class Arithmetic:
     spec: GemmSpec
+    gpu: Gpu
 
     @cached_property
     def layout(self) -> Layout:
-        return Layout(self.spec.scheme, self.spec.k, self.spec.widths)
+        return Layout(self.spec.scheme, self.spec.k, self.spec.widths, self.gpu)
 
     @property
     def terms(self) -> int:

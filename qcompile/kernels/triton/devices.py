@@ -22,6 +22,10 @@ class Gpu(NamedTuple):
     def has_fp8(self) -> bool:
         return self.capability >= 89
 
+    @property
+    def has_wgmma(self) -> bool:
+        return self.capability == 90
+
 
 EMULATED = {
     gpu.architecture: gpu

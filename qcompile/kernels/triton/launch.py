@@ -35,11 +35,11 @@ class Plan(NamedTuple):
 
 @cache
 def plan_for(spec: GemmSpec, gpu: Gpu, inline_ptx: bool = True) -> Plan:
-    return plan_with(spec, tiles.families(Arithmetic(spec), gpu), inline_ptx)
+    return plan_with(spec, gpu, tiles.families(Arithmetic(spec, gpu)), inline_ptx)
 
 
-def plan_with(spec: GemmSpec, families: Sequence[tiles.Family], inline_ptx: bool = True) -> Plan:
-    arithmetic = Arithmetic(spec)
+def plan_with(spec: GemmSpec, gpu: Gpu, families: Sequence[tiles.Family], inline_ptx: bool = True) -> Plan:
+    arithmetic = Arithmetic(spec, gpu)
     return Plan(
         arithmetic,
         codegen.input_kernel(arithmetic) if arithmetic.prepares_input else None,

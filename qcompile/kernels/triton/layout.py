@@ -7,6 +7,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from qcompile.kernels.triton.devices import Gpu
 from qcompile.numerics import QuantizedWeight
 from qcompile.schemes import Scheme
 
@@ -43,6 +44,7 @@ class Layout:
     scheme: Scheme
     k: int
     widths: tuple[int, ...]
+    gpu: Gpu
 
     @property
     def padded_k(self) -> int:
@@ -98,6 +100,11 @@ class Layout:
         return 32 // self.scheme.weights.bits // self.lanes
 
     @property
+    def run(self) -> int:
+        """The consecutive K values in one thread. Triton makes it four for every operand of `mma`."""
+        return self.lanes if self.gpu.has_wgmma else 4
+
+    @property
     def dtypes(self) -> dict[str, torch.dtype]:
         """The packed tensors, in order, by the names that kernels give them."""
         weights = self.scheme.weights
@@ -107,8 +114,8 @@ class Layout:
         return dtypes | dict.fromkeys(floats, torch.float32)
 
 
-def pack(weights: Sequence[QuantizedWeight], scheme: Scheme) -> list[Tensor]:
-    layout = Layout(scheme, weights[0].codes.shape[1], tuple(len(weight.codes) for weight in weights))
+def pack(weights: Sequence[QuantizedWeight], scheme: Scheme, gpu: Gpu) -> list[Tensor]:
+    layout = Layout(scheme, weights[0].codes.shape[1], tuple(len(weight.codes) for weight in weights), gpu)
     group_count = ceil_div(layout.padded_k, scheme.weights.group_length or layout.padded_k)
     shapes = {
         "codes": (layout.slabs, layout.rows, layout.row_length),
@@ -145,11 +152,12 @@ def _slabs(codes: Tensor, layout: Layout) -> Tensor:
 def _in_fragment_order(slabs: Tensor, layout: Layout) -> Tensor:
     """Puts side by side the codes that one thread hands to the tensor cores.
 
-    Four threads share a row of the left operand. They take turns along K, a register's worth of lanes each,
-    so K counts (word, register, thread, lane). Storing (thread, word, lane, register) gives each thread one
-    wide load, and each of its registers one shift and one mask, with no exchange between threads.
+    Four threads share a row of the left operand, and take turns along K, a run each. Storing the row as
+    (thread, word, lane, register) gives each thread one wide load, and each of its registers one shift and
+    one mask, with no exchange between threads.
     """
-    codes = slabs.unflatten(2, (-1, layout.registers, 4, layout.lanes)).permute(0, 1, 4, 2, 5, 3).flatten(2)
+    by_thread = slabs.unflatten(2, (-1, 4, layout.run)).transpose(2, 3).flatten(2)
+    codes = by_thread.unflatten(2, (-1, layout.registers, layout.lanes)).transpose(3, 4).flatten(2)
     if layout.scheme.weights.bits == 4:
         codes = codes[..., 0::2] | codes[..., 1::2] << 4
     return codes.contiguous().view(torch.int32)

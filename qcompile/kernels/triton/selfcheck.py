@@ -32,11 +32,11 @@ def may_use_inline_ptx(spec: GemmSpec, gpu: Gpu, device: torch.device, launcher:
     sample = _sample_of(spec)
     families = [
         tiles.Family(most_rows, tile._replace(splits=min(tile.splits, 2)))
-        for most_rows, tile in tiles.families(Arithmetic(spec), gpu)
+        for most_rows, tile in tiles.families(Arithmetic(spec, gpu))
     ]
     for inline_ptx in (True, False):
-        plans = (launch.plan_with(sample, [family], inline_ptx) for family in families)
-        if all(_verdict(plan, gpu, device, launcher) for plan in plans):
+        plans = (launch.plan_with(sample, gpu, [family], inline_ptx) for family in families)
+        if all(_verdict(plan, device, launcher) for plan in plans):
             return inline_ptx
     raise RuntimeError(
         f"qcompile's {spec.scheme} kernels give wrong results on {gpu.model} with Triton "
@@ -52,8 +52,8 @@ def _sample_of(spec: GemmSpec) -> GemmSpec:
     return GemmSpec(spec.scheme, _DEPTH, (_WIDTH,) * count, spec.input_dtype, (), (output,))
 
 
-def _verdict(plan: launch.Plan, gpu: Gpu, device: torch.device, launcher: launch.Launcher) -> bool:
-    identity = repr((gpu, triton.__version__, list(plan.kernels())))
+def _verdict(plan: launch.Plan, device: torch.device, launcher: launch.Launcher) -> bool:
+    identity = repr((plan.arithmetic.gpu, triton.__version__, list(plan.kernels())))
     store = get_cache_manager(hashlib.sha256(identity.encode()).hexdigest())
     if path := store.get_file("qcompile-verdict"):
         return Path(path).read_text() == "right"
@@ -72,7 +72,7 @@ def _matches_specification(plan: launch.Plan, device: torch.device, launcher: la
 
     x = draw(min(tile.block_m + 1, most_rows or tile.block_m + 1)).to(spec.input_dtype)
     weights = [numerics.quantize_weight(draw(n), spec.scheme.weights) for n in spec.widths]
-    packed = [tensor.to(device) for tensor in layout.pack(weights, spec.scheme)]
+    packed = [tensor.to(device) for tensor in layout.pack(weights, spec.scheme, plan.arithmetic.gpu)]
     (actual,) = launch.run(plan, x.to(device), packed, [], launcher)
     (expected,) = qlinear(x, weights, [], spec.key)
     return bool((actual.cpu() - expected).abs().max() <= _TOLERANCE * expected.square().mean().sqrt())

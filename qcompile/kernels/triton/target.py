@@ -33,7 +33,7 @@ class TritonTarget:
         return self.gpu.has_fp8
 
     def pack(self, weights: Sequence[QuantizedWeight], scheme: Scheme) -> list[Tensor]:
-        return layout.pack(weights, scheme)
+        return layout.pack(weights, scheme, self.gpu)
 
     def prepare(self, spec: GemmSpec) -> list[str]:
         note = "" if self._uses_inline_ptx(spec) else " (without inline PTX, which failed its self-check)"

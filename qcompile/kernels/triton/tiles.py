@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from qcompile.gemm import FLOAT_DTYPES
+from qcompile.gemm import FLOAT_DTYPES, GemmSpec
 from qcompile.kernels.triton.arithmetic import Arithmetic
 from qcompile.kernels.triton.devices import Gpu
 from qcompile.kernels.triton.layout import BLOCK_K, LARGEST_BLOCK_M, LARGEST_BLOCK_N, ceil_div
@@ -44,18 +44,18 @@ class Family(NamedTuple):
     tile: Tile
 
 
-def families(arithmetic: Arithmetic, gpu: Gpu) -> list[Family]:
+def families(arithmetic: Arithmetic) -> list[Family]:
     """In order of M. Neighbours with one tile are merged, to save a compilation and an empty launch."""
-    measured = _table(table_path(gpu)).get(table_key(arithmetic), {})
+    measured = _table(table_path(arithmetic.gpu)).get(table_key(arithmetic.spec), {})
     tiles = [
-        Tile(**measured[str(limit)]) if str(limit) in measured else by_rule(arithmetic, gpu, limit)
+        Tile(**measured[str(limit)]) if str(limit) in measured else by_rule(arithmetic, limit)
         for limit in ROW_LIMITS
     ]
     neighbours = zip(ROW_LIMITS, tiles, [*tiles[1:], None], strict=True)
     return [Family(limit, tile) for limit, tile, following in neighbours if tile != following]
 
 
-def by_rule(arithmetic: Arithmetic, gpu: Gpu, most_rows: int | None) -> Tile:
+def by_rule(arithmetic: Arithmetic, most_rows: int | None) -> Tile:
     """The largest tile that leaves work for every multiprocessor, or else the one that leaves most."""
     rows = most_rows or _TYPICAL_LARGE_M
 
@@ -63,19 +63,22 @@ def by_rule(arithmetic: Arithmetic, gpu: Gpu, most_rows: int | None) -> Tile:
         return sum(column_tiles(arithmetic, tile)) * ceil_div(rows, tile.block_m) * tile.splits
 
     # Tiles of more rows are on the edge of spilling registers, so only a measurement chooses them.
-    tiles = candidates(arithmetic, gpu, min(rows, 128))
+    tiles = candidates(arithmetic, min(rows, 128))
     # Narrower tiles only share the work out. With fewer rows, each weight would be unpacked more often.
     tiles = [tile for tile in tiles if tile.block_m >= min(tiles[0].block_m, 64)]
     if rows <= MOST_ROWS_TO_SPLIT:
         # Streaming weights takes two blocks on a multiprocessor, so that one loads while the other unpacks.
         # Partial sums are written and read again, so they are kept to half the size of the weights.
         affordable = arithmetic.spec.k * arithmetic.spec.scheme.weights.bits // (64 * rows)
-        tiles = [split(arithmetic, t, min(2 * gpu.multiprocessors // programs(t), affordable)) for t in tiles]
-    busy = (tile for tile in tiles if programs(tile) >= 0.9 * gpu.multiprocessors)
+        tiles = [
+            split(arithmetic, t, min(2 * arithmetic.gpu.multiprocessors // programs(t), affordable))
+            for t in tiles
+        ]
+    busy = (tile for tile in tiles if programs(tile) >= 0.9 * arithmetic.gpu.multiprocessors)
     return next(busy, None) or max(tiles, key=programs)
 
 
-def candidates(arithmetic: Arithmetic, gpu: Gpu, most_rows: int | None) -> list[Tile]:
+def candidates(arithmetic: Arithmetic, most_rows: int | None) -> list[Tile]:
     """The tiles that fit, largest first. wgmma wants 64 weight rows for every four warps."""
     tiles = [
         Tile(block_m, block_n, warps, stages)
@@ -84,7 +87,7 @@ def candidates(arithmetic: Arithmetic, gpu: Gpu, most_rows: int | None) -> list[
         for block_n, warps in ((LARGEST_BLOCK_N, 4 if block_m == 16 else 8), (64, 4))
         for stages in (4, 3)
     ]
-    return [tile for tile in tiles if _fits(arithmetic, gpu, tile)] or [Tile(16, 64, 8, 2)]
+    return [tile for tile in tiles if _fits(arithmetic, tile)] or [Tile(16, 64, 8, 2)]
 
 
 def split(arithmetic: Arithmetic, tile: Tile, most_splits: int) -> Tile:
@@ -94,7 +97,7 @@ def split(arithmetic: Arithmetic, tile: Tile, most_splits: int) -> Tile:
     return tile._replace(splits=ceil_div(blocks, ceil_div(blocks, splits)))
 
 
-def _fits(arithmetic: Arithmetic, gpu: Gpu, tile: Tile) -> bool:
+def _fits(arithmetic: Arithmetic, tile: Tile) -> bool:
     """Estimates registers and shared memory. `benchmarks/sass.py` shows what the compiler really takes."""
     input_rows = arithmetic.terms * tile.block_m
     operand_bytes = arithmetic.operand_dtype.itemsize
@@ -110,7 +113,7 @@ def _fits(arithmetic: Arithmetic, gpu: Gpu, tile: Tile) -> bool:
     weight_bytes = tile.block_n * BLOCK_K * arithmetic.spec.scheme.weights.bits // 8
     scale_bytes = 4 * (tile.block_n + 2 * tile.block_m) * BLOCK_K // arithmetic.layout.uniform_depth
     stage_bytes = weight_bytes + input_rows * BLOCK_K * operand_bytes + scale_bytes
-    return registers <= _REGISTERS_FOR_TILES and tile.stages * stage_bytes <= gpu.shared_memory
+    return registers <= _REGISTERS_FOR_TILES and tile.stages * stage_bytes <= arithmetic.gpu.shared_memory
 
 
 def column_tiles(arithmetic: Arithmetic, tile: Tile) -> list[int]:
@@ -123,9 +126,8 @@ def table_path(gpu: Gpu) -> Path:
     return Path(__file__).with_name(f"tiles-{re.sub(r'[^a-z0-9]+', '-', gpu.model.lower())}.json")
 
 
-def table_key(arithmetic: Arithmetic) -> str:
+def table_key(spec: GemmSpec) -> str:
     """What a main loop's speed depends on. Epilogues are left out, so that they share entries."""
-    spec = arithmetic.spec
     widths = " + ".join(f"{len(output.weights)}x{spec.width(output)}" for output in spec.outputs)
     return f"{spec.scheme}; {FLOAT_DTYPES[spec.input_dtype]}; K={spec.k}; N={widths}"
 

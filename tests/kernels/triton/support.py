@@ -36,14 +36,15 @@ def interpret_only(kernel, grid, arguments):
 
 
 def run(spec, x, weights, operands, plan=None, launcher=interpret_only):
-    packed = layout.pack(weights, spec.scheme)
-    return launch.run(plan or launch.plan_for(spec, H100), x, packed, operands, launcher)
+    plan = plan or launch.plan_for(spec, H100)
+    packed = layout.pack(weights, spec.scheme, plan.arithmetic.gpu)
+    return launch.run(plan, x, packed, operands, launcher)
 
 
 def as_multiplied(spec, weights):
     """The weights, rounded to the model's dtype if the kernel does so. That is its one departure from
     `qlinear`, and doing the same here keeps the shared tolerance."""
-    if not Arithmetic(spec).scales_weights:
+    if not Arithmetic(spec, H100).scales_weights:
         return weights
     matrices = [numerics.dequantize_weight(weight).to(spec.input_dtype) for weight in weights]
     one, zero = (torch.full((1, 1), value, device=matrices[0].device) for value in (1.0, 0.0))

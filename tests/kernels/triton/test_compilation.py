@@ -47,7 +47,7 @@ def test_main_loops(layer):
             assert code.opcodes("GMMA" if architecture == "sm_90" else "MMA"), kernel.name
             assert code.opcodes(r"LDGSTS.*\.128"), kernel.name
             assert not code.opcodes(r"^LDG\."), f"{kernel.name} waits for a load"
-            assert architecture != "sm_90" or not code.opcodes("^STS"), f"{kernel.name} leaves registers"
+            assert not code.opcodes("^STS"), f"{kernel.name} leaves registers"
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -80,7 +80,9 @@ def test_inputs_are_quantized_with_correctly_rounded_steps(scheme):
 
 
 def test_too_much_shared_memory_is_refused():
-    plan = launch.plan_with(cases.plain(W4A16, 64, 1024, torch.float16), [Family(16, Tile(16, 64, 4, 3))])
+    plan = launch.plan_with(
+        cases.plain(W4A16, 64, 1024, torch.float16), H100, [Family(16, Tile(16, 64, 4, 3))]
+    )
     with pytest.raises(triton.OutOfResources, match="shared memory"):
         offline.compile_for(next(plan.kernels()), H100._replace(shared_memory=1024))
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from qcompile.gemm import qlinear
-from qcompile.kernels.triton import launch, layout, target_for
+from qcompile.kernels.triton import launch, target_for
 from qcompile.schemes import HEAD, Scheme, WeightFormat
 from tests.kernels import cases
 from tests.kernels.triton.support import (
@@ -37,7 +37,11 @@ def arguments_for(spec, m, device=DEVICE):
     """The arguments of `qlinear` on the CPU, and those of the kernels on the device."""
     x, weights, operands = cases.random_arguments(spec, m)
     moved = [w._make(f.to(device) if torch.is_tensor(f) else f for f in w) for w in weights]
-    on_device = x.to(device), layout.pack(moved, spec.scheme), [tensor.to(device) for tensor in operands]
+    on_device = (
+        x.to(device),
+        target_for(device, None).pack(moved, spec.scheme),
+        [tensor.to(device) for tensor in operands],
+    )
     return (x, weights, operands), on_device
 
 

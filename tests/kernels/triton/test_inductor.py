@@ -46,7 +46,9 @@ def test_one_graph_serves_every_family(built, scheme):
             for tensor in (x, *operands[1:]):
                 torch._dynamo.mark_dynamic(tensor, 0)
             launched.clear()
-            assert_matches(compiled(x, layout.pack(weights, scheme), operands), spec, x, weights, operands)
+            assert_matches(
+                compiled(x, layout.pack(weights, scheme, H100), operands), spec, x, weights, operands
+            )
 
             families = launch.plan_for(spec, H100).families
             kernels = next(kernels for (limit, _), kernels in families.items() if m <= (limit or m))
@@ -62,7 +64,7 @@ def test_a_known_m_builds_one_family(built, scheme):
     x, weights, operands = cases.random_arguments(spec, 1)
     compiled = torch.compile(lambda *tensors: TRITON_GEMM(*tensors, key, True), fullgraph=True)
     with harness.cpu_tensors_in_triton(interpret), torch.no_grad():
-        assert_matches(compiled(x, layout.pack(weights, scheme), operands), spec, x, weights, operands)
+        assert_matches(compiled(x, layout.pack(weights, scheme, H100), operands), spec, x, weights, operands)
     assert sum(binary.name.startswith("gemm") for binary in built.binaries) == 1
 
 
@@ -75,7 +77,7 @@ def test_cuda_code_is_our_launches_and_nothing_else(built, scheme):
     def layer(x, *packed):
         return TRITON_GEMM(x, list(packed), [], key, True)
 
-    harness.compile_on_fake_tensors(layer, [x, *layout.pack(weights, scheme)], "cuda:1")
+    harness.compile_on_fake_tensors(layer, [x, *layout.pack(weights, scheme, H100)], "cuda:1")
 
     (wrapper,) = built.wrappers
     kernels = list(launch.plan_for(spec, H100).kernels())

@@ -9,6 +9,7 @@ from qcompile import epilogue, numerics
 from qcompile.epilogue import call, operand, product
 from qcompile.gemm import GemmSpec, Operand, Output
 from qcompile.kernels.triton import interpreter, launch, layout
+from qcompile.kernels.triton.devices import EMULATED
 from qcompile.kernels.triton.tiles import Family, Tile
 from qcompile.schemes import HEAD, InputFormat, Scheme, WeightFormat
 from tests.kernels import cases
@@ -30,15 +31,19 @@ WEIGHT_ONLY = [scheme for scheme in SCHEMES if not scheme.inputs]
 ONE_OF_EACH_PATH = [W4A16, W8A8, FP8, Scheme(WeightFormat("int8", "tensor"), InputFormat("int8")), HEAD]
 
 
-@pytest.mark.parametrize("inline_ptx", [True, False], ids=["ptx", "plain"])
+@pytest.mark.parametrize(
+    ("architecture", "inline_ptx"),
+    [("sm_90", True), ("sm_90", False), ("sm_89", True)],
+    ids=["wgmma", "plain", "mma"],
+)
 @pytest.mark.parametrize(
     ("scheme", "dtype"),
     [(s, d) for s in SCHEMES for d in (DTYPES if s in WEIGHT_ONLY else [torch.bfloat16])],
     ids=str,
 )
-def test_scheme(scheme, dtype, inline_ptx):
+def test_scheme(scheme, dtype, architecture, inline_ptx):
     spec = fused_spec(scheme, 40, 272, dtype)
-    check(spec, 3, plan=launch.plan_for(spec, H100, inline_ptx))
+    check(spec, 3, plan=launch.plan_for(spec, EMULATED[architecture], inline_ptx))
 
 
 @pytest.mark.slow
@@ -69,12 +74,12 @@ def test_both_sides_of_each_family_limit(m):
 )
 def test_tiles_that_only_a_table_would_choose(scheme, family):
     spec = fused_spec(scheme, 70, 300, torch.float16)
-    check(spec, 35, plan=launch.plan_with(spec, [family]))
+    check(spec, 35, plan=launch.plan_with(spec, H100, [family]))
 
 
 def test_bands_of_row_tiles_cover_the_output():
     spec = cases.plain(W4A16, 130, 128, torch.bfloat16)
-    check(spec, 16 * 10 + 1, plan=launch.plan_with(spec, [Family(None, Tile(16, 64, 4, 3))]))
+    check(spec, 16 * 10 + 1, plan=launch.plan_with(spec, H100, [Family(None, Tile(16, 64, 4, 3))]))
 
 
 @pytest.mark.parametrize("scheme", [W8A8, FP8, HEAD], ids=str)
@@ -195,7 +200,7 @@ def test_integer_sums_do_not_wrap():
     k = 2**31 // 127**2 + 1
     x, weights = torch.ones(1, k), [numerics.quantize_weight(torch.ones(1, k), scheme.weights)]
     spec = cases.plain(scheme, 1, k)
-    (y,) = run(spec, x, weights, [], plan=launch.plan_with(spec, [Family(None, Tile(16, 64, 4, 3))]))
+    (y,) = run(spec, x, weights, [], plan=launch.plan_with(spec, H100, [Family(None, Tile(16, 64, 4, 3))]))
     assert y.item() == pytest.approx(k, rel=1e-4)
 
 
@@ -223,9 +228,11 @@ def test_offsets_past_32_bits(m, n, k):
     scheme = Scheme(WeightFormat("int8"), InputFormat("int8"))
     corner = cases.plain(scheme, 128, k, torch.float16)
     row, weights, _ = cases.random_arguments(corner, 1)
-    codes, groups, channel_scale = layout.pack(weights, scheme)
+    codes, groups, channel_scale = layout.pack(weights, scheme, H100)
     packed = [codes.new_empty(len(codes), n, 128), groups.new_empty(1, n), channel_scale.new_empty(n)]
     packed[0][:, -128:], packed[2][-128:] = codes, channel_scale
-    plan = launch.plan_with(cases.plain(scheme, n, k, torch.float16), [Family(None, Tile(16, 128, 4, 3))])
+    plan = launch.plan_with(
+        cases.plain(scheme, n, k, torch.float16), H100, [Family(None, Tile(16, 128, 4, 3))]
+    )
     (y,) = launch.run(plan, row.expand(m, k), packed, [], interpret_only)
     assert_matches([y[-1:, -128:].contiguous()], corner, row, weights, [])
