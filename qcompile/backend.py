@@ -72,7 +72,7 @@ class CompiledGraph:
             self._sites = sites
             return self._plan(inputs, Paths(_compiled_module()))
 
-        trace = Trace(self._options)
+        trace = Trace(self._options, module.graph)
         self._program = pipeline.build(
             module, inputs, self._options, decide, partial(self._pack, inputs), trace
         )

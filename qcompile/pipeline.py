@@ -45,8 +45,6 @@ def build(
     trace: Trace,
 ) -> Program:
     graph = dynamo.copy_graph(module.graph)
-    trace.stage("dynamo", graph)
-
     normalize(graph)
     trace.stage("normalize", graph)
 

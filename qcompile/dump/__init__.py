@@ -24,13 +24,14 @@ log = logging.getLogger("qcompile")
 class Trace:
     """Collects one graph's stages. With no dump and no `TORCH_TRACE` it only reads the clock."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, graph: Graph) -> None:
         self._options = options
         self._seconds: dict[str, float] = {}
         self._listings: dict[str, str] = {}
         self._inductor_code: list[str] = []
         self._pieces: Sequence[ir.Piece] = ()
         self._boxes: list[page.Step] = []
+        self._show("dynamo", graph)
         self._clock = time.perf_counter()
 
     def stage(
@@ -40,10 +41,13 @@ class Trace:
         self._seconds[name] = time.perf_counter() - self._clock
         log.debug("%s took %.3f s", name, self._seconds[name], extra={"stage": (name, self._seconds[name])})
         if graph is not None:
-            _torch.trace_artifact(f"qcompile_{name}", lambda: listing(graph, decisions))
-            if self._options.dump:
-                self._listings[name] = listing(graph, decisions)
+            self._show(name, graph, decisions)
         self._clock = time.perf_counter()
+
+    def _show(self, name: str, graph: Graph, decisions: Mapping[Node, Decision] | None = None) -> None:
+        _torch.trace_artifact(f"qcompile_{name}", lambda: listing(graph, decisions))
+        if self._options.dump:
+            self._listings[name] = listing(graph, decisions)
 
     def cut(self, graph: Graph, pieces: Sequence[ir.Piece]) -> None:
         self._pieces = pieces
@@ -63,7 +67,8 @@ class Trace:
         if self._options.dump is None:
             return
         report = describe()
-        files = {f"{index}_{name}.py": text for index, (name, text) in enumerate(self._listings.items())}
+        stages = {f"{index}_{name}.py": text for index, (name, text) in enumerate(self._listings.items())}
+        files = {}
         distinct = {piece.key: piece for piece in reversed(self._pieces)}
         for index, key in enumerate(dict.fromkeys(piece.key for piece in self._pieces)):
             files[f"piece_{index}.py"] = listing(distinct[key].graph())
@@ -88,7 +93,7 @@ class Trace:
             for launch in launches
         ]
         html = page.render(folder.name, self._listings, self._seconds, self._boxes, calls, report, files)
-        for name, text in {**files, "index.html": html}.items():
+        for name, text in {**stages, **files, "index.html": html}.items():
             (folder / name).write_text(text, encoding="utf-8")
         log.info("dumped it to %s", folder / "index.html")
 

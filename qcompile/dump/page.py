@@ -23,6 +23,12 @@ class Call(NamedTuple):
     files: list[str]
 
     @property
+    def title(self) -> str:
+        """The layers, with the path that siblings share written once."""
+        parent = self.layers[0].rpartition(".")[0] + "."
+        return ", ".join([self.layers[0], *(layer.removeprefix(parent) for layer in self.layers[1:])])
+
+    @property
     def fused(self) -> list[str]:
         names = (name for index in range(len(self.layers)) for name in fused_into(self.launch.spec, index))
         return list(dict.fromkeys(names))
@@ -102,7 +108,7 @@ def render(
         call_of={layer: call for call in calls for layer in call.layers},
         report=report,
         changes=changes,
-        files={name: text for name, text in files.items() if not name[0].isdigit()},
+        files=files,
     )
 
 

@@ -4,6 +4,7 @@ Cuts fall just before a matrix product. Its input has to be in memory anyway, so
 """
 
 import operator
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
@@ -44,12 +45,7 @@ def cut(graph: Graph) -> list[Piece]:
         or not all(map(_can_be_cut, graph.nodes))
     ):
         return []
-    atoms = [nodes[start:end] for start, end in pairwise([0, *_cut_points(nodes), len(nodes)])]
-    kinds: dict[Hashable, int] = {}
-    labels = [kinds.setdefault(_structure(atom), len(kinds)) for atom in atoms]
-    bounds = sorted({0, len(atoms), *_repeats(labels, [len(atom) for atom in atoms], 0, len(atoms))})
-    spans = [[node for atom in atoms[start:end] for node in atom] for start, end in pairwise(bounds)]
-
+    spans = [nodes[start:end] for start, end in pairwise(_bounds(nodes))]
     structures = [_structure(span) for span in spans]
     first_of_kind: dict[Hashable, list[Node]] = {}
     for span, structure in zip(spans, structures, strict=True):
@@ -84,21 +80,42 @@ def _can_be_cut(node: Node) -> bool:
     return plain and ir.op_name(node) not in _RESHAPES_IN_PLACE and not node.meta.get("unbacked_bindings")
 
 
-def _cut_points(nodes: list[Node]) -> list[int]:
-    """For each product, the last place before it that only tensors and sizes cross."""
+def _bounds(nodes: list[Node]) -> list[int]:
+    """Where the pieces start, and where the last one ends."""
+    legal = _legal_cuts(nodes)
+    products = [i for i, node in enumerate(nodes) if "launch" in node.meta or ir.op_name(node) in PRODUCTS]
+    starts = sorted({0, len(nodes), *(legal[bisect_right(legal, index) - 1] for index in products)})
+    atoms = [nodes[start:end] for start, end in pairwise(starts)]
+    kinds: dict[Hashable, int] = {}
+    labels = [kinds.setdefault(_structure(atom), len(kinds)) for atom in atoms]
+    repeats = _repeats(labels, [len(atom) for atom in atoms], 0, len(atoms))
+    bounds = {0, len(nodes), *(starts[atom] for atom in repeats)}
+
+    # The last layer of a stack runs on into what follows, such as a slice before the head.
+    for start, end in pairwise(sorted(bounds)):
+        further = 2 * end - start
+        if (
+            further not in bounds
+            and further in legal
+            and _structure(nodes[start:end]) == _structure(nodes[end:further])
+        ):
+            bounds.add(further)
+    return sorted(bounds)
+
+
+def _legal_cuts(nodes: list[Node]) -> list[int]:
+    """The places that only tensors and sizes cross."""
     order = {node: index for index, node in enumerate(nodes)}
-    points, last_legal, blocked_until = [], 0, -1
+    places, blocked_until = [], -1
     for index, node in enumerate(nodes):
         if index > blocked_until:
-            last_legal = index
-        if last_legal and ("launch" in node.meta or ir.op_name(node) in PRODUCTS):
-            points.append(last_legal)
+            places.append(index)
         # This keeps an autocast region whole too, as its exit reads its entry.
         if not isinstance(ir.value(node), Tensor | SymInt):
             blocked_until = max(blocked_until, *(order.get(user, len(nodes)) for user in node.users), -1)
         if dynamo.switches_mode_for_good(node):
             break
-    return sorted(set(points))
+    return places
 
 
 def _repeats(labels: list[int], sizes: list[int], low: int, high: int) -> list[int]:

@@ -50,7 +50,11 @@ def _is_identity(node: Node) -> bool:
     if not node.args or not isinstance(ir.value(node.args[0]), Tensor):
         return False
     if name in _DROPOUTS:
-        return named.get("training") is False or named.get("p") == 0
+        return (
+            named.get("training", named.get("train")) is False
+            or node.args[2:3] == (False,)
+            or named.get("p") == 0
+        )
     return name in (*_CASTS, "contiguous") and ir.value(node) is ir.value(node.args[0])
 
 

@@ -1,0 +1,173 @@
+"""Time to the first result, cold and warm and by phase, each in a fresh process.
+
+    python -m benchmarks.compile_time [--models smollm2-135m gpt2] [--stacks qcompile inductor] [--depths 6 60]
+
+The clock covers quantizing, compiling and one call; importing torch and loading the model come before it.
+Cold starts from an empty cache directory, and warm is the next process on the same one. Language models
+run one decode step on a static cache; BERT runs 128 tokens and ViT one image.
+"""
+
+import argparse
+import copy
+import json
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+MODELS = {
+    "smollm2-135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "gpt2": "openai-community/gpt2",
+    "bert": "google-bert/bert-base-uncased",
+    "vit": "google/vit-base-patch16-224",
+}
+STACKS = ("qcompile", "inductor", "torchao")
+PHASES = ("total", "dynamo", "pack", "backend")
+STEPS = 30
+
+
+def load(name: str, depth: int | None) -> tuple[Any, dict[str, Any]]:
+    """With a `depth`, that many layers of the architecture with random weights."""
+    if name == "bert":
+        return transformers.AutoModel.from_pretrained(MODELS[name]), {
+            "input_ids": torch.arange(1000, 1128)[None]
+        }
+    if name == "vit":
+        model = transformers.AutoModelForImageClassification.from_pretrained(MODELS[name])
+        return model, {"pixel_values": torch.randn(1, 3, 224, 224)}
+    if depth:
+        config = transformers.AutoConfig.from_pretrained(MODELS[name], num_hidden_layers=depth)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(MODELS[name], dtype=torch.float32)
+    cache = transformers.StaticCache(config=model.config, max_cache_len=64)
+    model(torch.arange(100, 108)[None], past_key_values=cache)
+    return model, {"input_ids": torch.tensor([[108]]), "past_key_values": cache}
+
+
+class _Stages(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.seconds: Counter[str] = Counter()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.seconds.update(dict([record.stage]) if hasattr(record, "stage") else {})
+
+
+@torch.no_grad()
+def first_result(name: str, stack: str, depth: int | None) -> dict[str, float]:
+    """Runs in the fresh process."""
+    from torch._dynamo.utils import compilation_time_metrics
+
+    from benchmarks.timing import interleaved_medians
+
+    torch.manual_seed(0)
+    model, inputs = load(name, depth)
+    expected = model(**copy.deepcopy(inputs))[0]
+    stages, log = _Stages(), logging.getLogger("qcompile")
+    log.setLevel(logging.DEBUG)
+    log.addHandler(stages)
+    if stack == "torchao":
+        from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
+
+    start = time.perf_counter()
+    if stack == "torchao":
+        quantize_(model, Int8DynamicActivationInt8WeightConfig())
+    quantized = time.perf_counter()
+    run = torch.compile(model, backend="qcompile" if stack == "qcompile" else "inductor", fullgraph=True)
+    actual = run(**inputs)[0]
+    total = time.perf_counter() - start
+
+    if (error := (actual - expected).norm() / expected.norm()) > (1e-3 if stack == "inductor" else 0.5):
+        raise AssertionError(f"the result is off by {error:.3f}")
+    if stack == "qcompile" and not any(
+        layer.kernels for layer in sys.modules["qcompile"].report(model).layers
+    ):
+        raise AssertionError("no qcompile kernel ran")
+    backend = sum(compilation_time_metrics["OutputGraph.call_user_compiler"])
+    return {
+        "total": total,
+        "dynamo": total - (quantized - start) - backend,
+        "pack": quantized - start + stages.seconds["pack"],
+        "backend": backend - stages.seconds["pack"],
+        "step ms": 1e3 * interleaved_medians({"step": lambda: run(**inputs)}, STEPS)["step"],
+    }
+
+
+def cold_and_warm(name: str, stack: str, depth: int | None = None) -> dict[str, Any]:
+    result: dict[str, Any] = {"model": name, "stack": stack, "depth": depth}
+    with tempfile.TemporaryDirectory() as folder:
+        # Inductor keeps its precompiled headers under the temporary directory, not under its cache.
+        environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": f"{folder}/cache", "TMPDIR": folder}
+        command = [sys.executable, "-m", __spec__.name, "--child", json.dumps([name, stack, depth])]
+        for state in ("cold", "warm"):
+            child = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+            if child.returncode:
+                sys.exit(child.stderr)
+            result[state] = json.loads(child.stdout.splitlines()[-1])
+    cells = [f"{result[state][phase]:.1f}" for state in ("cold", "warm") for phase in PHASES]
+    label = f"{name} x{depth}" if depth else name
+    print(f"| {label} | {stack} | {' | '.join(cells)} | {result['warm']['step ms']:.1f} |", flush=True)
+    return result
+
+
+def plot(results: list[dict[str, Any]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6, 4), layout="constrained")
+    axes = figure.add_subplot(xlabel="decoder layers", ylabel="seconds to the first result")
+    for index, stack in enumerate(dict.fromkeys(result["stack"] for result in results)):
+        own = [result for result in results if result["stack"] == stack]
+        for state, style in (("cold", "-o"), ("warm", "--o")):
+            totals = [result[state]["total"] for result in own]
+            axes.plot(
+                [result["depth"] for result in own],
+                totals,
+                style,
+                color=f"C{index}",
+                label=f"{stack}, {state}",
+            )
+    axes.set_ylim(bottom=0)
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=100)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--stacks", nargs="+", choices=STACKS, default=STACKS)
+    parser.add_argument("--depths", nargs="*", type=int, default=[6, 30, 60])
+    parser.add_argument("--out", type=Path, default=Path("build"))
+    parser.add_argument("--child", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.child:
+        print(json.dumps(first_result(*json.loads(arguments.child))))
+        return
+
+    titles = [
+        "Model",
+        "Stack",
+        *(f"{state} {phase}" for state in ("cold", "warm") for phase in PHASES),
+        "step ms",
+    ]
+    print(f"| {' | '.join(titles)} |\n|---|---|{'--:|' * (len(titles) - 2)}")
+    results = [cold_and_warm(name, stack) for name in arguments.models for stack in arguments.stacks]
+    stacks = [stack for stack in arguments.stacks if stack != "torchao"]
+    by_depth = [cold_and_warm("smollm2-135m", stack, depth) for depth in arguments.depths for stack in stacks]
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    (arguments.out / "compile_time.json").write_text(json.dumps(results + by_depth, indent=1))
+    if by_depth:
+        plot(by_depth, arguments.out / "compile_time.png")
+
+
+if __name__ == "__main__":
+    main()

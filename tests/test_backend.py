@@ -1,0 +1,236 @@
+"""Models through `torch.compile`, as users call it."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+
+import qcompile
+from qcompile import numerics
+from qcompile.options import resolve
+from qcompile.weights import store
+from tests.support import (
+    EXACT,
+    WIDTH,
+    Layers,
+    SwiGLU,
+    assert_close,
+    compiled,
+    graph_count,
+    lossless,
+    output_of,
+    schemes,
+    specified,
+    stages,
+    start_python,
+)
+
+DEFAULT = resolve({}, is_gpu=False, has_fp8=True)
+MODES = [{"weights": w, "mode": mode} for w in ("int8", "int4", "fp8") for mode in ("weight_only", "dynamic")]
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+@pytest.mark.parametrize(
+    ("options", "dtype"),
+    [
+        pytest.param(
+            options, dtype, marks=[] if (i - j) % 3 == 0 else pytest.mark.slow, id=f"{options}-{dtype}"
+        )
+        for i, options in enumerate(MODES)
+        for j, dtype in enumerate(DTYPES)
+    ],
+)
+def test_every_scheme_and_dtype_on_any_number_of_rows(options, dtype):
+    model = nn.Linear(333, 257).to(dtype)
+    run, scheme = compiled(model, **options), resolve(options, is_gpu=False, has_fp8=True)
+    for shape in ((5, 333), (70, 333), (1, 333), (0, 333), (333,), (2, 0, 333)):
+        x = torch.randn(shape).to(dtype)
+        assert_close(run(x), specified(model, x, scheme), atol=2e-5)
+    (layer,) = qcompile.report(model).layers
+    assert layer.scheme == str(scheme) and layer.kernels[0].startswith("qcompile_")
+
+
+def test_the_kernel_is_called_directly_and_no_float_product_runs():
+    run, x = compiled(SwiGLU()), torch.randn(4, WIDTH)
+    _, (code,) = torch._inductor.utils.run_and_get_code(run, x)
+    body = code.partition("def call(")[2].partition("def get_args")[0].partition("def benchmark")[0]
+    assert body.count(" qcompile_") == 2
+    assert not any(word in body for word in ("torch.ops", "extern_kernels", "cpp_fused"))
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x[..., 1 : WIDTH + 1].transpose(0, 1),
+        lambda x: x[:, -1, ::2],
+        lambda x: x[0, :1, :WIDTH].expand(5, -1),
+    ],
+    ids=["transposed", "stepped", "expanded"],
+)
+@pytest.mark.parametrize("inside", [False, True])
+def test_strided_inputs_and_residuals(view, inside):
+    model = Layers(lambda m, x: (lambda x: m.a(x) + x)(view(x) if inside else x))
+    x = torch.randn(3, 4, 2 * WIDTH)
+    x = x if inside else view(x)
+    assert_close(compiled(model, **EXACT)(x), model(x))
+    assert schemes(model)["a"] == "int8"
+
+
+def test_batch_sizes_cost_as_many_graphs_as_stock_and_one_packing(monkeypatch):
+    packings, quantize = [], numerics.quantize_weight
+    monkeypatch.setattr(store, "quantize_weight", lambda *args: packings.append(1) or quantize(*args))
+    model, counts = SwiGLU(), []
+    for backend in ("qcompile", "inductor"):
+        before, run = graph_count(), torch.compile(model, backend=backend)
+        for rows in range(1, 41):
+            run(torch.randn(rows, WIDTH))
+        counts.append(graph_count() - before)
+        torch.compiler.reset()
+    assert counts[0] == counts[1] and len(packings) == 3
+
+
+def test_a_number_of_rows_that_depends_on_data():
+    model = Layers(lambda m, x: m.a(x[x[:, 0] > 0]).relu())
+    run = torch.compile(model, backend="qcompile", options=EXACT, fullgraph=True)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        for x in (torch.randn(9, WIDTH), -torch.ones(9, WIDTH)):
+            assert_close(run(x), model(x))
+    assert schemes(model)["a"] == "int8"
+
+
+def test_autocast_sets_the_result_dtype():
+    model, x = nn.Linear(WIDTH, WIDTH), torch.randn(3, WIDTH)
+    run = compiled(model)
+    with torch.autocast("cpu", torch.bfloat16):
+        inside = run(x)
+    assert_close(inside, specified(model, x, DEFAULT).bfloat16())
+    assert_close(run(x), specified(model, x, DEFAULT))
+
+
+def test_a_changed_options_dict_takes_effect():
+    model, x, options = nn.Linear(WIDTH, WIDTH), torch.randn(3, WIDTH), {"weights": "int8"}
+    for weights in ("int8", "int4", "int8"):
+        options["weights"] = weights
+        run = torch.compile(model, backend="qcompile", options=options)
+        assert_close(run(x), specified(model, x, resolve(options, is_gpu=False, has_fp8=True)))
+        assert schemes(model)["weight"].startswith(weights)
+    options["weights"] = "int5"
+    with pytest.raises(ValueError, match="int5"):
+        run(x)
+
+
+def test_bad_options_reach_the_user():
+    with pytest.raises(Exception, match="Unknown option 'weigths'; use 'weights'"):
+        compiled(SwiGLU(), weigths="int4")(torch.randn(1, WIDTH))
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"mode": "reduce-overhead"}, {"options": {"inductor": {"cpp_wrapper": True}}}]
+)
+def test_inductor_settings_hold_for_this_compile_alone(arguments):
+    def settings():
+        return (
+            torch._inductor.config.get_config_copy(),
+            torch.compiler.config.cache_key_tag,
+            torch.get_num_threads(),
+        )
+
+    model, x, before = nn.Linear(WIDTH, WIDTH), torch.randn(3, WIDTH), settings()
+    assert_close(torch.compile(model, backend="qcompile", **arguments)(x), specified(model, x, DEFAULT))
+    assert settings() == before
+
+
+def test_threads_at_run_time():
+    model, x = lossless(SwiGLU()), torch.randn(100, WIDTH)
+    run, threads = compiled(model, **EXACT), torch.get_num_threads()
+    first = run(x)
+    assert_close(first, model(x), atol=1e-3)
+    with ThreadPoolExecutor(4) as pool:
+        assert all(result.equal(first) for result in pool.map(torch.no_grad()(lambda _: run(x)), range(16)))
+    try:
+        for count in (1, 7):
+            torch.set_num_threads(count)
+            assert run(x).equal(first)
+    finally:
+        torch.set_num_threads(threads)
+
+
+EMULATED = {
+    "W8A16": {"weights": "int8", "mode": "weight_only"},
+    "W4A16": {"weights": "int4", "mode": "weight_only"},
+    "W8A8": {"weights": "int8", "mode": "dynamic"},
+    "W4A8": {"weights": "int4", "mode": "dynamic"},
+    "FP8": {"weights": "fp8", "mode": "dynamic"},
+}
+
+
+@pytest.mark.parametrize("options", EMULATED.values(), ids=EMULATED.keys())
+def test_swiglu_on_an_emulated_hopper_matches_its_quantize_dequantize_graph(options):
+    pytest.importorskip("triton")
+    options = {**options, "emulate": "sm_90"}
+    model, x = SwiGLU(), torch.randn(5, WIDTH)
+    expected = stages(model, x, options=options)[0]["quantize"]
+    actual = compiled(model, **options)(x)
+    assert_close(actual, expected, atol=2e-5)
+    assert (actual - model(x)).abs().max() > 2e-4
+    assert all(layer.scheme and layer.kernels for layer in qcompile.report(model).layers)
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_follow_new_inputs_and_new_weights():
+    model = nn.Linear(WIDTH, WIDTH).cuda()
+    run = compiled(model, cuda_graphs=True)
+    for step in range(8):
+        if step == 4:
+            model.weight.data.neg_()
+        x = torch.randn(3, WIDTH, device="cuda")
+        assert_close(run(x), specified(model, x, DEFAULT))
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+FRESH_PROCESS = """
+import sys, torch
+model = torch.nn.Linear(256, 256).requires_grad_(False)
+assert "qcompile" not in sys.modules
+x = torch.randn(200, 256)
+error = (torch.compile(model, backend="qcompile")(x) - model(x)).abs().max()
+assert 0 < error < 0.05, error
+print(sys.modules["qcompile"].report(model).layers[0].kernels, "triton" in str(list(filter(lambda m: m.startswith("qcompile"), sys.modules))))
+"""
+
+
+def test_processes_share_one_cache_safely(tmp_path):
+    def libraries():
+        return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.so")}
+
+    environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    racers = [start_python(FRESH_PROCESS, environment) for _ in range(2)]
+    assert all("False" in output_of(racer) for racer in racers)
+
+    built = libraries()
+    output_of(start_python(FRESH_PROCESS, {**environment, "OMP_NUM_THREADS": "4", "OMP_THREAD_LIMIT": "1"}))
+    assert built and libraries() == built
+
+    assert "qcompile_portable" in output_of(
+        start_python(FRESH_PROCESS, {**environment, "ATEN_CPU_CAPABILITY": "default"})
+    )
+
+    edit = """
+import jinja2
+original = jinja2.PackageLoader.get_source
+def edited(*arguments):
+    text, *rest = original(*arguments)
+    return text.replace("{{ output.result }}", "{{ output.result }} + 1.0f"), *rest
+jinja2.PackageLoader.get_source = edited
+"""
+    output_of(
+        start_python(edit + FRESH_PROCESS.replace("0 < error < 0.05", "0.95 < error < 1.05"), environment)
+    )
+
+
+def test_a_missing_compiler_gets_one_sentence(tmp_path):
+    environment = {**os.environ, "CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    output, _ = start_python(FRESH_PROCESS, environment).communicate()
+    assert "install g++ or clang++, or name one in the CXX environment variable" in output

@@ -1,0 +1,61 @@
+import pytest
+import torch
+
+from tests.support import EXACT, WIDTH, Layers, assert_close, compiled
+
+refusal = pytest.raises(RuntimeError, match="qcompile is for inference and computes no gradients")
+
+
+@pytest.fixture(autouse=True)
+def grad_mode(fresh_compiler):
+    with torch.enable_grad():
+        yield
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_forward_works_and_backward_refuses(frozen):
+    model = Layers(lambda m, x: (m.a(x).relu(), x.detach() + 1)).requires_grad_(not frozen)
+    x = torch.randn(3, WIDTH, requires_grad=frozen)
+    y, constant = compiled(model, **EXACT)(x)
+    assert_close(y, model(x)[0])
+    assert y.requires_grad and not constant.requires_grad and torch.is_grad_enabled()
+    with refusal:
+        y.mul_(2).sum().backward()
+
+
+def test_nothing_needs_gradients_if_nothing_did_before():
+    model = Layers(lambda m, x: m.a(x)).requires_grad_(False)
+    assert not compiled(model, **EXACT)(torch.randn(3, WIDTH)).requires_grad
+
+
+def test_a_no_grad_block_inside_the_model():
+    def forward(m, x):
+        with torch.no_grad():
+            frozen = m.a(x)
+        return frozen, m.b(frozen)
+
+    model, x = Layers(forward), torch.randn(3, WIDTH)
+    frozen, y = compiled(model, **EXACT)(x)
+    assert_close((frozen, y), model(x))
+    assert not frozen.requires_grad and torch.is_grad_enabled()
+    with refusal:
+        y.sum().backward()
+
+
+def test_a_cache_that_the_model_fills_refuses_too():
+    def forward(m, x, cache):
+        cache[:3] = m.a(x)
+
+    cache = torch.zeros(5, WIDTH)
+    compiled(Layers(forward), **EXACT)(torch.randn(3, WIDTH), cache)
+    assert cache[:3].all()
+    with refusal:
+        cache.sum().backward()
+
+
+def test_inference_mode():
+    model, x = Layers(lambda m, x: m.a(x)), torch.randn(3, WIDTH)
+    run = compiled(model, **EXACT)
+    with torch.inference_mode():
+        assert_close(run(x), model(x))
+    assert_close(run(x), model(x))
