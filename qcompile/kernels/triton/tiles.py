@@ -20,8 +20,8 @@ MOST_ROWS_TO_SPLIT = 64
 """Bounds the scratch for partial sums."""
 
 _TYPICAL_LARGE_M = 512
-_REGISTERS_FOR_TILES = 192
-"""Of a thread's 255. Addresses and temporaries take the rest."""
+_REGISTERS_FOR_TILES = 176
+"""Of a thread's 255. Addresses and temporaries take the rest: at 192, loops for fp32 inputs spill."""
 
 _FEWEST_BLOCKS_PER_SPLIT = 4
 _MOST_SPLITS = 8
