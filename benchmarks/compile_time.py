@@ -1,6 +1,6 @@
 """Time to the first result, cold and warm and by phase, each in a fresh process.
 
-    python -m benchmarks.compile_time [--models smollm2-135m gpt2] [--stacks qcompile inductor] [--depths 6 60]
+    python -m benchmarks.compile_time [--models gpt2 bert] [--stacks qcompile inductor] [--depths 6 60]
 
 The clock covers quantizing, compiling and one call; importing torch and loading the model come before it.
 Cold starts from an empty cache directory, and warm is the next process on the same one. Language models

@@ -49,10 +49,10 @@ def limits() -> dict[str, float]:
         .render(isa=isa)
     )
     kernel = inductor.build_cpp(source, ["int64_t", "void*", "int64_t", "void*"], isa.flags)()
-    memory, work, steps = torch.ones(1 << 29, dtype=torch.uint8), torch.zeros(1, dtype=torch.int64), 1 << 22
+    memory, work, steps = torch.ones(1 << 27, dtype=torch.int32), torch.zeros(1, dtype=torch.int64), 1 << 22
     results = {}
     for index, name in enumerate(["read GB/s", *(f"{dtype} dot GOP/s" for dtype in isa.integer_dots)]):
-        size = steps if index else len(memory)
+        size = steps if index else memory.nbytes
         seconds = interleaved_medians({name: lambda i=index, size=size: kernel(i, memory, size, work)}, 9)[
             name
         ]

@@ -5,14 +5,14 @@ Activations that a model spells out, such as the tanh form of GELU in transforme
 
 from collections.abc import Callable
 from functools import partial, reduce
-from typing import Any
+from typing import Any, TypeAlias
 
 import sympy
 import torch
 
 from qcompile.epilogue import call
 
-Value = sympy.Expr | float
+Value: TypeAlias = sympy.Expr | float
 
 
 def _scaled(name: str, input: Value, other: Value, *, alpha: float = 1) -> sympy.Expr:

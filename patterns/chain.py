@@ -2,7 +2,8 @@
 
 import heapq
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import sympy
@@ -23,8 +24,12 @@ class Region(NamedTuple):
     """The part of the graph that a chain may use."""
 
     order: Mapping[Node, int]
-    may_absorb: Callable[[Node], bool]
-    may_read: Callable[[Node], bool]
+    epochs: Mapping[Node, int]
+    """Counts the barriers before each node. A chain stays within the epoch of its products."""
+    taken: Container[Node]
+    """What other chains have absorbed."""
+    deadline: int
+    """Tensors from outside the chain must be there before this place in `order`."""
 
 
 class Chain(NamedTuple):
@@ -46,10 +51,12 @@ class Chain(NamedTuple):
     ) -> sympy.Expr:
         """`leaf(tensor, reader)` names each tensor that comes from outside the chain."""
         values = dict(zip(self.products, products, strict=True))
+
+        def lookup(reader: Node, node: Node) -> sympy.Expr:
+            return values[node] if node in values else leaf(node, reader)
+
         for op in self.ops:
-            values[op] = _translate(
-                op, lambda node, op=op: values[node] if node in values else leaf(node, op)
-            )  # type: ignore[misc]
+            values[op] = _translate(op, partial(lookup, op))
         return values[self.result]
 
     def operands(self) -> list[Node]:
@@ -111,10 +118,10 @@ def _reach(products: tuple[Node, ...], region: Region) -> dict[Node, int]:
 
 def _fits(node: Node, reached: Mapping[Node, int], region: Region) -> bool:
     result = ir.value(node)
-    if not region.may_absorb(node) or not isinstance(result, Tensor):
+    if node in region.taken or region.epochs[node] != region.epochs[next(iter(reached))]:
         return False
     # Kernels write contiguous results, and later views may rely on the strides that eager mode gave.
-    if result.dtype not in FLOAT_DTYPES or not ir.is_contiguous(result):
+    if not isinstance(result, Tensor) or result.dtype not in FLOAT_DTYPES or not ir.is_contiguous(result):
         return False
     if ir.keeps_rows(node):
         return node.args[0] in reached
@@ -123,7 +130,7 @@ def _fits(node: Node, reached: Mapping[Node, int], region: Region) -> bool:
     return all(
         ir.same_shape(ir.value(argument), result)
         if argument in reached
-        else region.may_read(argument) and operand_kind(ir.value(argument), result)
+        else region.order[argument] < region.deadline and operand_kind(ir.value(argument), result)
         for argument in node.all_input_nodes
     )
 

@@ -37,16 +37,16 @@ def _permutes(*dims: Any) -> bool:
     return first % 2 == 1
 
 
+_SAME_MATRIX = ("to", "contiguous", "detach", "_get_data_attr")
+
 # Ops on a matrix that a pattern looks through, and whether they transpose it.
 WEIGHT_VIEWS: dict[str, Callable[..., bool | None]] = {
-    **dict.fromkeys(("t", "numpy_T", "mT"), lambda: True),
-    **dict.fromkeys(("transpose", "swapaxes", "swapdims"), _swaps_axes),
+    **{name: lambda: True for name in ("t", "numpy_T", "mT")},
+    **{name: lambda *_, **__: False for name in _SAME_MATRIX},
+    "transpose": _swaps_axes,
+    "swapaxes": _swaps_axes,
     "permute": _permutes,
     "getattr": lambda name: {"T": True, "mT": True, "data": False}.get(name),
-    **dict.fromkeys(
-        ("to", "type_as", "float", "half", "bfloat16", "contiguous", "detach", "_get_data_attr"),
-        lambda *_, **__: False,
-    ),
 }
 
 

@@ -1,4 +1,4 @@
-"""qcompile is for inference. With grad mode on, its results refuse `backward()` rather than lose gradients."""
+"""qcompile is for inference. Its results refuse `backward()` rather than lose gradients silently."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -79,4 +79,4 @@ def _decide(site: ir.Site, weight: Tensor, paths: Paths, options: Options) -> De
 
     target = target_for(weight.device, options.emulate)
     scheme = resolve(rule.choices if rule else options.choices, is_gpu=target.is_gpu, has_fp8=target.has_fp8)
-    return Decision(path, scheme, rule and f"by the rule for {rule.glob!r}")
+    return Decision(path, scheme, f"by the rule for {rule.glob!r}" if rule else None)

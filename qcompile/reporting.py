@@ -61,9 +61,10 @@ class Report:
         lines = [line.rstrip() for line in console.file.getvalue().splitlines()]  # type: ignore[attr-defined]
         quantized = [layer for layer in self.layers if layer.scheme]
         packed = sum(layer.packed_bytes for layer in self.layers)
+        unpacked = sum(layer.float_bytes for layer in quantized)
         total = (
             f"{len(quantized)} of {len(self.layers)} matrices quantized: "
-            f"{_megabytes(sum(layer.float_bytes for layer in quantized))} MB packed into {_megabytes(packed)} MB. "
+            f"{_megabytes(unpacked)} MB packed into {_megabytes(packed)} MB. "
             f"Resident, float copies included: {_megabytes(self.resident_bytes)} MB."
         )
         return "\n".join([*filter(None, lines), total, *self.notes])

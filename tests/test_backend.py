@@ -197,7 +197,8 @@ assert "qcompile" not in sys.modules
 x = torch.randn(200, 256)
 error = (torch.compile(model, backend="qcompile")(x) - model(x)).abs().max()
 assert 0 < error < 0.05, error
-print(sys.modules["qcompile"].report(model).layers[0].kernels, "triton" in str(list(filter(lambda m: m.startswith("qcompile"), sys.modules))))
+assert "qcompile.kernels.triton" not in sys.modules
+print(sys.modules["qcompile"].report(model).layers[0].kernels)
 """
 
 
@@ -207,7 +208,7 @@ def test_processes_share_one_cache_safely(tmp_path):
 
     environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     racers = [start_python(FRESH_PROCESS, environment) for _ in range(2)]
-    assert all("False" in output_of(racer) for racer in racers)
+    assert all("qcompile_" in output_of(racer) for racer in racers)
 
     built = libraries()
     output_of(start_python(FRESH_PROCESS, {**environment, "OMP_NUM_THREADS": "4", "OMP_THREAD_LIMIT": "1"}))

@@ -11,12 +11,13 @@ from qcompile.__main__ import main
 from tests.support import compiled
 
 TEXT = (
-    "The river rises in the hills north of the town and flows for about forty miles before it reaches the sea. "
-    "For most of the nineteenth century it powered a line of mills, which spun wool that came from the farms "
-    "upstream. When the railway arrived in 1868, coal became cheap, and the owners moved their machines to larger "
-    "buildings near the station. Only two of the old wheels are left today. One of them still turns on Sundays "
-    "in summer, when volunteers open the sluice and sell flour to visitors. The rest of the valley has gone back "
-    "to woodland, and otters, which had not been seen there for sixty years, returned in the spring of 2004."
+    "The river rises in the hills north of the town and flows for about forty miles before it reaches the"
+    " sea. For most of the nineteenth century it powered a line of mills, which spun wool that came from "
+    "the farms upstream. When the railway arrived in 1868, coal became cheap, and the owners moved their "
+    "machines to larger buildings near the station. Only two of the old wheels are left today. One of "
+    "them still turns on Sundays in summer, when volunteers open the sluice and sell flour to visitors. "
+    "The rest of the valley has gone back to woodland, and otters, which had not been seen there for "
+    "sixty years, returned in the spring of 2004."
 )
 
 

@@ -50,7 +50,7 @@ def version_counter(tensor: Tensor) -> int | None:
 
 
 def trace_artifact(name: str, text: Callable[[], str]) -> None:
-    """Adds text to the log that `TORCH_TRACE` asks for and tlparse shows; without one, `text` is not called."""
+    """Adds text to the `TORCH_TRACE` log that tlparse shows. Without such a log, `text` is not called."""
     torch._logging.trace_structured("artifact", lambda: {"name": name, "encoding": "string"}, payload_fn=text)
 
 

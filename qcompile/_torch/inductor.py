@@ -26,10 +26,8 @@ def compile_module(module: GraphModule, inputs: Sequence[Any], settings: Mapping
     """Compiles for inference. Inductor's caches know nothing of our lowering, so `tag` has to cover it."""
     from torch._inductor.compile_fx import compile_fx
 
-    with (
-        torch.no_grad(),
-        torch.compiler.config.patch(cache_key_tag=torch.compiler.config.cache_key_tag + tag),
-    ):
+    compiler: Any = torch.compiler.config
+    with torch.no_grad(), compiler.patch(cache_key_tag=compiler.cache_key_tag + tag):
         return compile_fx(module, inputs, config_patches=dict(settings))
 
 
@@ -90,7 +88,7 @@ def lowers_to_direct_call(op: Any) -> Callable[[Callable[..., DirectCall]], None
             return outputs
 
         # Our lowering picks the input layouts; by default Inductor would first restore the eager ones.
-        lowering.add_layout_constraint(op, None)
+        lowering.add_layout_constraint(op, None)  # type: ignore[arg-type]
 
     return register
 

@@ -1,6 +1,7 @@
 """Folds sibling linears, their quantize and dequantize nodes and their epilogues into `qlinear` nodes."""
 
 import operator
+from collections import ChainMap
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -40,16 +41,16 @@ class _Linear(NamedTuple):
 def fuse(graph: Graph) -> None:
     order = {node: index for index, node in enumerate(graph.nodes)}
     # Between two barriers every op is pure, so work may move freely there.
-    epochs = dict(zip(graph.nodes, accumulate(map(ir.is_barrier, graph.nodes)), strict=True))
+    epochs = dict(zip(graph.nodes, accumulate(int(ir.is_barrier(node)) for node in graph.nodes), strict=True))
     linears = {node: _Linear.of(node) for node in graph.nodes if node.target is numerics.linear}
 
     # Going backwards gives `f(a) + g(b)` to g, which runs when f's result is there already.
-    taken: set[Node] = set()
+    taken: dict[Node, None] = {}
     results: dict[Node, Node] = {}
     groups = []
     for siblings in reversed(_sibling_groups(linears, order, epochs)):
         groups.append(_chains(siblings, order, epochs, taken))
-        taken.update(node for chain in groups[-1] for node in chain.nodes)
+        taken.update({node: None for chain in groups[-1] for node in chain.nodes})
     for chains in reversed(groups):
         results.update(_emit(graph, chains, linears, order))
     for old, new in results.items():
@@ -81,25 +82,19 @@ def _sibling_groups(
 
 
 def _chains(
-    siblings: list[Node], order: dict[Node, int], epochs: dict[Node, int], taken: set[Node]
+    siblings: list[Node], order: dict[Node, int], epochs: dict[Node, int], taken: dict[Node, None]
 ) -> list[Chain]:
     """One launch gives all the results where the first of them stood, so it can read nothing later."""
     deadline = len(order)
     while True:
         chains: list[Chain] = []
-        mine: set[Node] = set()
-        region = Region(
-            order,
-            may_absorb=lambda n, mine=mine: (
-                n not in taken and n not in mine and epochs[n] == epochs[siblings[0]]
-            ),  # type: ignore[misc]
-            may_read=lambda n, deadline=deadline: order[n] < deadline,  # type: ignore[misc]
-        )
+        mine: dict[Node, None] = {}
+        region = Region(order, epochs, ChainMap(mine, taken), deadline)
         for index, product in enumerate(siblings):
             if product not in mine:
                 free = [other for other in siblings[index + 1 :] if other not in mine]
                 chains.append(next(filter(None, (pattern(product, free, region) for pattern in CHAINS))))
-                mine.update(chains[-1].nodes)
+                mine.update(dict.fromkeys(chains[-1].nodes))
         deadline = min(deadline, *(order[chain.result] for chain in chains))
         if all(order[operand] < deadline for chain in chains for operand in chain.operands()):
             return chains
@@ -181,10 +176,9 @@ def _unflattened(graph: Graph, matrix: Node, chain: Chain, linears: dict[Node, _
         return ir.take_over(matrix, chain.result)
     for view in filter(ir.keeps_rows, chain.ops):
         if ir.same_shape(ir.value(view), result):
-            return ir.take_over(
-                graph.node_copy(view, lambda node, view=view: matrix if node is view.args[0] else node),
-                chain.result,
-            )  # type: ignore[misc]
+            copy = graph.node_copy(view)
+            copy.update_arg(0, matrix)
+            return ir.take_over(copy, chain.result)
     x = linears[chain.products[0]].x
     sizes = [
         size if isinstance(size, int) else ir.call(graph, "size", x, axis)

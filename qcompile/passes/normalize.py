@@ -100,5 +100,5 @@ def _out_of_place(node: Node) -> tuple[Any, tuple[Any, ...], dict[str, Any]] | N
         return node.target, (named.pop("input"),), named
     if name.endswith("_") and name[:-1] in POINTWISE:
         plain = name[:-1] if node.op == "call_method" else getattr(torch, name[:-1], None)
-        return plain and (plain, node.args, dict(node.kwargs))
+        return (plain, node.args, dict(node.kwargs)) if plain else None
     return None

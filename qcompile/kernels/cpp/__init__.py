@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,5 +37,5 @@ class CppTarget:
         return {f"{launch.kernel_name(spec, self.isa)}.cpp": source.render(spec, self.isa)}
 
     def emit(self, graph: Graph, x: Node, packed: list[Node], operands: list[Node], spec: GemmSpec) -> Node:
-        arguments = (x, *packed, operands, spec.key, self.name)
+        arguments: Any = (x, *packed, operands, spec.key, self.name)
         return graph.call_function(torch.ops.qcompile.cpp_gemm.default, arguments)

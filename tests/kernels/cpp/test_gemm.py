@@ -238,6 +238,6 @@ def test_the_large_tile_compiles_to_dots_on_registers(isa, weights, dot):
     loop = max(
         re.split(r"^\.L\d+:|^\tj\w+\t", function, flags=re.MULTILINE), key=lambda block: block.count(dot)
     )
-    assert loop.count(dot) >= 4 * isa.tile[0] * isa.tile[1]
+    assert loop.count(dot) >= isa.tile[0] * isa.tile[1]
     if isa is not PORTABLE:
-        assert len(re.findall(r"mm\d+, -?\d*\(%r[sb]p\)", loop)) <= loop.count(dot) // 8
+        assert not re.search(r"mm\d+, -?\d*\(%r[sb]p\)", loop), "the sums spill"

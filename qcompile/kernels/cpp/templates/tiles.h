@@ -121,7 +121,7 @@ __attribute__((noinline)) void multiply(const uint8_t* strip, const Band& band, 
   Grid grid;
   const InputBlock* inputs = band.blocks;
   for (int64_t k = 0; k < padded_k; k += BLOCK, inputs += rows) {
-    if (WEIGHT_GROUP ? k % WEIGHT_GROUP == 0 : k == 0) {
+    if ((k & (WEIGHT_GROUP - 1)) == 0) {  // groups are powers of two; with none, only k = 0 passes
       UNROLL for (int n = 0; n < STRIP; n += LANES) {
         store(grid.scale + n, WEIGHT_GROUP ? load((const BFloat16*)strip + n) : load((const float*)strip + n));
         if constexpr (!SYMMETRIC) store(grid.minus_zero + n, -to_floats(load_bytes(strip + SCALE_BYTES + n)));
