@@ -101,7 +101,7 @@ class Layout:
 
     @property
     def run(self) -> int:
-        """The consecutive K values in one thread. Triton makes it four for every operand of `mma`."""
+        """The consecutive K values in one thread. For `mma`, Triton gives 16-bit operands four too."""
         return self.lanes if self.gpu.has_wgmma else 4
 
     @property

@@ -107,7 +107,9 @@ def _fits(arithmetic: Arithmetic, tile: Tile) -> bool:
     promotes = arithmetic.sums_each_dot or arithmetic.operand_dtype == torch.float8_e4m3fn
     registers = tile.block_n * input_rows * (2 if promotes else 1) // threads
     if arithmetic.layout.in_words:
-        registers += tile.block_n * BLOCK_K * operand_bytes // 4 // threads
+        # For `mma`, Triton also spreads warps along M, and those unpack the same weights.
+        copies = 1 if arithmetic.gpu.has_wgmma or input_rows == 16 else 2
+        registers += copies * tile.block_n * BLOCK_K * operand_bytes // 4 // threads
     registers += (arithmetic.scales_sums_by_input + arithmetic.corrects_zero_point) * dots * input_rows // 4
 
     weight_bytes = tile.block_n * BLOCK_K * arithmetic.spec.scheme.weights.bits // 8
