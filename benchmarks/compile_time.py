@@ -3,8 +3,9 @@
     python -m benchmarks.compile_time [--models gpt2 bert] [--stacks qcompile inductor] [--depths 6 60]
 
 The clock covers quantizing, compiling and one call; importing torch and loading the model come before it.
-Cold starts from an empty cache directory, and warm is the next process on the same one. Language models
-run one decode step on a static cache; BERT runs 128 tokens and ViT one image.
+Cold starts from an empty cache directory, and warm is the next process on the same one. Precompiled C++
+headers live outside that directory; with --new-machine the cold process has to build those too. Language
+models run one decode step on a static cache; BERT runs 128 tokens and ViT one image.
 """
 
 import argparse
@@ -17,8 +18,11 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -49,7 +53,7 @@ def load(name: str, depth: int | None) -> tuple[Any, dict[str, Any]]:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained(MODELS[name], dtype=torch.float32)
-    cache = transformers.StaticCache(config=model.config, max_cache_len=64)
+    cache = transformers.StaticCache(config=model.config, max_cache_len=160)
     model(torch.arange(100, 108)[None], past_key_values=cache)
     return model, {"input_ids": torch.tensor([[108]]), "past_key_values": cache}
 
@@ -103,11 +107,12 @@ def first_result(name: str, stack: str, depth: int | None) -> dict[str, float]:
     }
 
 
-def cold_and_warm(name: str, stack: str, depth: int | None = None) -> dict[str, Any]:
+def cold_and_warm(name: str, stack: str, depth: int | None, new_machine: bool) -> dict[str, Any]:
     result: dict[str, Any] = {"model": name, "stack": stack, "depth": depth}
     with tempfile.TemporaryDirectory() as folder:
-        # Inductor keeps its precompiled headers under the temporary directory, not under its cache.
-        environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": f"{folder}/cache", "TMPDIR": folder}
+        environment = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": f"{folder}/cache"} | (
+            {"TMPDIR": folder} if new_machine else {}
+        )
         command = [sys.executable, "-m", __spec__.name, "--child", json.dumps([name, stack, depth])]
         for state in ("cold", "warm"):
             child = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
@@ -118,6 +123,28 @@ def cold_and_warm(name: str, stack: str, depth: int | None = None) -> dict[str, 
     label = f"{name} x{depth}" if depth else name
     print(f"| {label} | {stack} | {' | '.join(cells)} | {result['warm']['step ms']:.1f} |", flush=True)
     return result
+
+
+@torch.no_grad()
+def cost_of_cutting(name: str) -> None:
+    """The steady-state step with repeated layers compiled once, beside the same graph compiled whole."""
+    from benchmarks.timing import interleaved_medians
+
+    model, inputs = load(name, None)
+    steps = {}
+    # Options that differ only in spelling keep Dynamo from reusing the first graph.
+    for label, options in (("cut", {}), ("whole", {"weights": "int8"})):
+        run = torch.compile(model, backend="qcompile", options=options)
+        with mock.patch("qcompile.pipeline.cut", return_value=[]) if label == "whole" else nullcontext():
+            run(**inputs)
+        steps[label] = partial(run, **inputs)
+    print(
+        name,
+        {
+            label: f"{1e3 * seconds:.2f} ms"
+            for label, seconds in interleaved_medians(steps, 2 * STEPS).items()
+        },
+    )
 
 
 def plot(results: list[dict[str, Any]], path: Path) -> None:
@@ -146,12 +173,23 @@ def main() -> None:
     parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
     parser.add_argument("--stacks", nargs="+", choices=STACKS, default=STACKS)
     parser.add_argument("--depths", nargs="*", type=int, default=[6, 30, 60])
+    parser.add_argument("--new-machine", action="store_true")
+    parser.add_argument("--cost-of-cutting", action="store_true", help="time only the step, cut and whole")
     parser.add_argument("--out", type=Path, default=Path("build"))
     parser.add_argument("--child", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.child:
         print(json.dumps(first_result(*json.loads(arguments.child))))
         return
+
+    if arguments.cost_of_cutting:
+        for name in arguments.models:
+            cost_of_cutting(name)
+        return
+
+    # Builds the headers, so that no stack pays for them by coming first.
+    small = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.LayerNorm(256))
+    torch.compile(small, backend="qcompile")(torch.ones(2, 256))
 
     titles = [
         "Model",
@@ -160,9 +198,10 @@ def main() -> None:
         "step ms",
     ]
     print(f"| {' | '.join(titles)} |\n|---|---|{'--:|' * (len(titles) - 2)}")
-    results = [cold_and_warm(name, stack) for name in arguments.models for stack in arguments.stacks]
+    measure = partial(cold_and_warm, new_machine=arguments.new_machine)
+    results = [measure(name, stack, None) for name in arguments.models for stack in arguments.stacks]
     stacks = [stack for stack in arguments.stacks if stack != "torchao"]
-    by_depth = [cold_and_warm("smollm2-135m", stack, depth) for depth in arguments.depths for stack in stacks]
+    by_depth = [measure("smollm2-135m", stack, depth) for depth in arguments.depths for stack in stacks]
     arguments.out.mkdir(parents=True, exist_ok=True)
     (arguments.out / "compile_time.json").write_text(json.dumps(results + by_depth, indent=1))
     if by_depth:

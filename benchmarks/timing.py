@@ -48,7 +48,9 @@ def limits() -> dict[str, float]:
         .get_template("limits.cpp.jinja")
         .render(isa=isa)
     )
-    kernel = inductor.build_cpp(source, ["int64_t", "void*", "int64_t", "void*"], isa.flags)()
+    kernel = inductor.build_cpp(
+        source, ["int64_t", "void*", "int64_t", "void*"], isa.flags, isa.system_headers
+    )()
     memory, work, steps = torch.ones(1 << 27, dtype=torch.int32), torch.zeros(1, dtype=torch.int64), 1 << 22
     results = {}
     for index, name in enumerate(["read GB/s", *(f"{dtype} dot GOP/s" for dtype in isa.integer_dots)]):

@@ -20,10 +20,15 @@ from qcompile._torch import dynamo
 from qcompile.dump import Trace
 from qcompile.gradients import refusing_backward
 from qcompile.ir import Launch
+from qcompile.kernels.cpp.isa import native_isa
+from qcompile.kernels.cpp.launch import warm_up
 from qcompile.options import parse
 from qcompile.plan import Decision, Paths, plan
 from qcompile.weights import store, watch
-from qcompile.weights.progress import with_progress
+
+# `torch.compile` imports this module and then traces for seconds on one core, so another has time to spare.
+if not torch.cuda.is_initialized():
+    warm_up(native_isa())
 
 
 def compile_graph(
@@ -121,14 +126,12 @@ class CompiledGraph:
     def _pack(
         self, inputs: Sequence[Any], launches: list[Launch], paths: dict[int, str]
     ) -> list[list[Tensor]]:
-        packed = []
-        for launch in with_progress(launches, "qcompile: packing weights"):
+        requests = []
+        for launch in launches:
             places = zip(launch.positions, launch.transposed, strict=True)
-            members = [
-                store.Member(paths[position], inputs[position], transposed) for position, transposed in places
-            ]
-            packed.append(store.packed(members, launch.spec.scheme, launch.target, id(self)))
-        return packed
+            members = [store.Member(paths[at], inputs[at], transposed) for at, transposed in places]
+            requests.append(store.Request(members, launch.spec.scheme, launch.target))
+        return store.packed(requests, id(self))
 
     def _bind(self, inputs: Sequence[Any]) -> _Binding:
         matrices = self._pick_matrices(inputs)

@@ -1,6 +1,8 @@
 """The only package that uses private torch APIs, so that a new torch release has one place to break."""
 
+import ctypes
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,6 +11,13 @@ from torch import Tensor
 
 def cpu_has_avx512_vnni() -> bool:
     return torch.cpu._is_vnni_supported()
+
+
+def use_one_core_in_this_thread() -> None:
+    """Unlike `torch.set_num_threads`, it leaves other threads alone."""
+    torch.get_num_threads()  # torch sets a new thread's count on first use, which would undo ours
+    with suppress(AttributeError):  # a build of torch with no OpenMP in sight
+        ctypes.CDLL(None).omp_set_num_threads(1)
 
 
 storage_id = torch._C._storage_id  # type: ignore[attr-defined]

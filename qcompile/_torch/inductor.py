@@ -1,13 +1,16 @@
 """Inductor: compiling a graph, building C++ in its code cache, and calling that from its wrapper."""
 
+import importlib
+import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch._inductor import config, ir, list_mode_options, lowering
 from torch._inductor.async_compile import AsyncCompile
-from torch._inductor.codecache import CppPythonBindingsCodeCache
+from torch._inductor.codecache import CppPythonBindingsCodeCache, write
 from torch._inductor.exc import InvalidCxxCompiler
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
@@ -41,21 +44,46 @@ def capturing_output_code(codes: list[str]) -> Iterator[None]:
         GraphLowering.save_output_code = previous
 
 
-class _CodeCache(CppPythonBindingsCodeCache):
-    @classmethod
-    def _get_uncompiled_header(cls, device: str) -> None:
-        """Our kernels need none of ATen, whose precompiled header takes longer to load than they to build."""
+@cache
+def _code_cache(headers: tuple[str, ...]) -> type[CppPythonBindingsCodeCache]:
+    """Precompiles the headers that a kernel spends two thirds of its build on, rather than all of ATen."""
+
+    class CodeCache(CppPythonBindingsCodeCache):
+        @classmethod
+        def _get_uncompiled_header(cls, device: str) -> str:
+            includes = "".join(f"#include <{name}>\n" for name in ("Python.h", "sstream", "omp.h", *headers))
+            return write(f"#define PY_SSIZE_T_CLEAN\n{includes}", "h")[1]
+
+    return CodeCache
 
 
-def build_cpp(code: str, types: Sequence[str], flags: Sequence[str]) -> Callable[[], Callable[..., None]]:
+def build_cpp(
+    code: str, types: Sequence[str], flags: Sequence[str], headers: tuple[str, ...]
+) -> Callable[[], Callable[..., None]]:
     """Starts to build the function `kernel` of `code`. The cache is keyed on the code and all the flags."""
     try:
-        return _CodeCache.load_pybinding_async(types, code, submit_fn=AsyncCompile.submit, extra_flags=flags)
+        return _code_cache(headers).load_pybinding_async(
+            types, code, submit_fn=AsyncCompile.submit, extra_flags=flags
+        )
     except InvalidCxxCompiler as error:
         raise RuntimeError(
             "qcompile builds its CPU kernels with a C++ compiler and found none: "
             "install g++ or clang++, or name one in the CXX environment variable."
         ) from error
+
+
+def warm_up_cpp_toolchain(flags: Sequence[str], headers: tuple[str, ...]) -> None:
+    """In the background, probes the CPU and precompiles Inductor's headers and ours."""
+    # An import gives up the GIL at every file, and would take seconds in a thread beside Dynamo.
+    importlib.import_module("torch.utils.cpp_extension")
+
+    def warm_up() -> None:
+        # Whatever fails here fails again, and is reported, where a kernel is needed.
+        with suppress(Exception):
+            CppPythonBindingsCodeCache.load_pybinding_async([], "")
+            _code_cache(headers).load_pybinding_async([], "", extra_flags=flags)
+
+    threading.Thread(target=warm_up, name="qcompile toolchain").start()
 
 
 class DirectCall(NamedTuple):

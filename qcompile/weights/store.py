@@ -3,8 +3,8 @@
 import threading
 import weakref
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from qcompile.kernels.target import Target
 from qcompile.numerics import QuantizedWeight, quantize_weight
 from qcompile.schemes import Scheme
 from qcompile.weights import watch
+from qcompile.weights.jobs import Job, run_all
 
 lock = threading.RLock()
 """Held while weights are checked in depth or packed. The usual call does not take it."""
@@ -25,38 +26,75 @@ class Member(NamedTuple):
     transposed: bool
 
 
-@dataclass
-class _Entry:
-    members: list[tuple[str, weakref.ref[Tensor], bool]]
+class Request(NamedTuple):
+    """Sibling weights, and the form that a kernel wants them in."""
+
+    members: list[Member]
     scheme: Scheme
     target: Target
-    versions: list[Hashable]
-    tensors: list[Tensor]
-    holders: set[int]
-    lifelines: list[weakref.ref[Any]] = field(default_factory=list)
+
+    @property
+    def key(self) -> Hashable:
+        weights = tuple((id(member.weight), member.transposed) for member in self.members)
+        return weights, self.scheme, self.target.name, self.members[0].weight.device
+
+
+class _Entry:
+    """Holds nothing that would keep a float weight alive."""
+
+    def __init__(self, request: Request, versions: list[Hashable], holders: set[int]) -> None:
+        self.members = [
+            (path, weakref.ref(weight), transposed) for path, weight, transposed in request.members
+        ]
+        self.scheme, self.target, self.versions, self.holders = (
+            request.scheme,
+            request.target,
+            versions,
+            holders,
+        )
+        self.tensors: list[Tensor] = []
+        owners = [owner for _, weight, _ in request.members for owner in (weight, weight.untyped_storage())]
+        # A callback's argument becomes the default of `pop`.
+        self._lifelines = [weakref.ref(owner, partial(_entries.pop, request.key)) for owner in owners]
+
+    def request(self) -> Request:
+        members = [
+            Member(path, weight, t)
+            for path, reference, t in self.members
+            if (weight := reference()) is not None
+        ]
+        return Request(members, self.scheme, self.target)
 
 
 _entries: dict[Hashable, _Entry] = {}
 
 
-def packed(members: Sequence[Member], scheme: Scheme, target: Target, holder: int) -> list[Tensor]:
-    """The packed form of the weights as they are now. It lives until they die, or all its holders `leave`."""
-    key = tuple((id(m.weight), m.transposed) for m in members), scheme, target.name, members[0].weight.device
-    with lock, torch.inference_mode(False), torch.no_grad():
-        versions = [watch.version(member.weight) for member in members]
-        entry = _entries.get(key)
-        if entry is None or entry.versions != versions:
-            holders = entry.holders if entry else set()
-            _entries.pop(key, None)
-            del entry  # the stale copy goes before the new one comes
-            tensors = target.pack([_quantize(member, scheme) for member in members], scheme)
-            weak = [(path, weakref.ref(weight), transposed) for path, weight, transposed in members]
-            entry = _entries[key] = _Entry(weak, scheme, target, versions, tensors, holders)
-            for member in members:
-                for owner in (member.weight, member.weight.untyped_storage()):
-                    entry.lifelines.append(weakref.ref(owner, lambda _, drop=_entries.pop: drop(key, None)))  # type: ignore[misc]
-        entry.holders.add(holder)
-        return entry.tensors
+def packed(requests: Sequence[Request], holder: int | None) -> list[list[Tensor]]:
+    """The packed forms of the weights as they are now. Each lives until they die or its holders `leave`."""
+    with lock:
+        entries, stale = [], {}
+        for request in requests:
+            versions = [watch.version(member.weight) for member in request.members]
+            entry = _entries.get(request.key)
+            if entry is None or entry.versions != versions:
+                entry = _entries[request.key] = _Entry(request, versions, entry.holders if entry else set())
+            if holder is not None:
+                entry.holders.add(holder)
+            entries.append(entry)
+            if not entry.tensors:
+                stale[entry] = request
+        jobs = [
+            Job(partial(_fill, entry, request), [m.weight for m in request.members])
+            for entry, request in stale.items()
+        ]
+        run_all(jobs)
+        return [entry.tensors for entry in entries]
+
+
+def _fill(entry: _Entry, request: Request) -> None:
+    with torch.inference_mode(False), torch.no_grad():
+        weights = [_quantize(member, request.scheme) for member in request.members]
+        entry.tensors = request.target.pack(weights, request.scheme)
 
 
 def leave(holder: int) -> None:
@@ -76,18 +114,17 @@ def refresh(model: nn.Module) -> None:
     with lock:
         for weight in weights:
             watch.distrust(weight)
-        for entry in list(_entries.values()):
-            members = [Member(path, weight(), transposed) for path, weight, transposed in entry.members]  # type: ignore[arg-type]
-            if any(id(member.weight) in wanted for member in members):
-                for holder in list(entry.holders):
-                    packed(members, entry.scheme, entry.target, holder)
+        requests = [entry.request() for entry in list(_entries.values())]
+        packed(
+            [request for request in requests if any(id(m.weight) in wanted for m in request.members)], None
+        )
 
 
 def packed_bytes() -> dict[int, int]:
     """By the identity of the float weight. Siblings divide their copy by their sizes."""
     totals: dict[int, int] = {}
     for entry in list(_entries.values()):
-        weights = [weight for _, reference, _ in entry.members if (weight := reference()) is not None]
+        weights = [member.weight for member in entry.request().members]
         size, count = sum(tensor.nbytes for tensor in entry.tensors), sum(map(Tensor.numel, weights))
         for weight in weights:
             totals[id(weight)] = totals.get(id(weight), 0) + size * weight.numel() // count

@@ -3,7 +3,6 @@
 import copy
 import gc
 import io
-import sys
 import weakref
 
 import numpy as np
@@ -14,7 +13,7 @@ from torch import nn
 
 import qcompile
 from qcompile.options import resolve
-from qcompile.weights import progress, store, watch
+from qcompile.weights import store, watch
 from tests.support import WIDTH, SwiGLU, assert_close, compiled, graph_count, specified, tiny_llama
 from tests.test_plan import Tied
 
@@ -215,16 +214,3 @@ def test_a_weight_that_is_not_finite_is_refused_by_name(bad, weights):
     model.up.weight[7, 7] = bad
     with pytest.raises(Exception, match="The weight of 'up' holds NaN or infinity"):
         compiled(model, weights=weights)(torch.randn(3, WIDTH))
-
-
-@pytest.mark.parametrize(
-    ("terminal", "patience", "shown"), [(True, 0, True), (False, 0, False), (True, 1e9, False)]
-)
-def test_progress_shows_on_a_terminal_after_a_while(terminal, patience, shown, monkeypatch):
-    screen = io.StringIO()
-    screen.isatty = lambda: terminal
-    monkeypatch.setattr(sys, "stderr", screen)
-    monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr(progress, "PATIENCE_SECONDS", patience)
-    assert list(progress.with_progress([1, 2, 3], "packing")) == [1, 2, 3]
-    assert ("packing" in screen.getvalue()) == shown

@@ -24,12 +24,16 @@ def kernel_name(spec: GemmSpec, isa: Isa) -> str:
     return f"qcompile_{isa.name}_{digest[:10]}"
 
 
+def warm_up(isa: Isa) -> None:
+    inductor.warm_up_cpp_toolchain(isa.flags + _EXACT_FLOATS, isa.system_headers)
+
+
 def start_build(spec: GemmSpec, isa: Isa) -> Callable[[], Kernel]:
     """Compiles in the background, unless a cache has the kernel. The result waits for it."""
     code = source.render(spec, isa)
     if code not in _builds:
         types = [source.binding_type(type) for type, _ in source.parameters(spec)]
-        _builds[code] = inductor.build_cpp(code, types, (*isa.flags, *_EXACT_FLOATS))
+        _builds[code] = inductor.build_cpp(code, types, isa.flags + _EXACT_FLOATS, isa.system_headers)
     return _builds[code]
 
 

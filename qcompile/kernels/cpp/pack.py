@@ -8,6 +8,7 @@ sums across lanes. A centred weight starts with its column scales and its mean r
 """
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -24,7 +25,7 @@ CHUNK = 32
 
 _DEPTHS = {"QuadDot": 4, "PairDot": 2, "FloatDot": 1}
 _FP8_AS_FLOAT16 = 256.0
-_STRIPS_AT_A_TIME = 16
+_STRIPS_AT_A_TIME = 8
 
 
 class Layout(NamedTuple):
@@ -47,15 +48,20 @@ def layout_for(scheme: Scheme, isa: Isa) -> Layout:
 
 def pack(weights: Sequence[QuantizedWeight], scheme: Scheme, isa: Isa) -> Tensor:
     depth = _DEPTHS[layout_for(scheme, isa).dot]
-    parts = []
-    for weight in weights:
-        for vector in (weight.column_scale, weight.mean):
-            if vector is not None:
-                parts.append(pad(vector, (0, -len(vector) % CHUNK)).view(torch.uint8))
-        rows = STRIP * _STRIPS_AT_A_TIME
-        for start in range(0, len(weight.codes), rows):
-            parts.append(_strips(weight, slice(start, start + rows), depth).flatten())
-    return torch.cat(parts)
+    vectors = [vector for vector in (weights[0].column_scale, weights[0].mean) if vector is not None]
+    prefix = [pad(vector, (0, -len(vector) % CHUNK)).view(torch.uint8) for vector in vectors]
+    strip_bytes = _strips(weights[0], slice(1), depth).numel()
+    strip_count = sum(-(-len(weight.codes) // STRIP) for weight in weights)
+    packed = torch.empty(sum(map(len, prefix)) + strip_count * strip_bytes, dtype=torch.uint8, device="cpu")
+
+    rows, end = STRIP * _STRIPS_AT_A_TIME, 0
+    strips = (
+        _strips(w, slice(row, row + rows), depth) for w in weights for row in range(0, len(w.codes), rows)
+    )
+    for part in chain(prefix, strips):
+        end += part.numel()
+        packed[end - part.numel() : end].view_as(part).copy_(part)
+    return packed
 
 
 def _strips(weight: QuantizedWeight, rows: slice, depth: int) -> Tensor:

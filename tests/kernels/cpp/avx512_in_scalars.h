@@ -1,5 +1,9 @@
 // The AVX-512 intrinsics that the kernels use, lane by lane as Intel's guide defines them. It lets the
 // 16-lane layout, tiles and arithmetic run on any CPU with a compiler that knows _Float16.
+#ifndef AVX512_IN_SCALARS
+#define AVX512_IN_SCALARS
+#include <stdint.h>
+
 typedef float __m512 __attribute__((vector_size(64)));
 typedef long long __m512i __attribute__((vector_size(64)));
 typedef long long __m256i __attribute__((vector_size(32)));
@@ -40,3 +44,4 @@ __attribute__((noinline)) static __m512i _mm512_dpbusd_epi32(__m512i sums, __m51
 // No register here is wide enough for the kernels' `asm volatile(...)` constraints.
 #define asm
 #define volatile(...)
+#endif

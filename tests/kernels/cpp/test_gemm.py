@@ -31,9 +31,7 @@ from tests.support import assert_golden
 
 IS_X86 = platform.machine() == "x86_64"
 SIMULATED = dataclasses.replace(
-    AVX512_VNNI,
-    flags=(f"-I{Path(__file__).parent}", "-O1", "-Wno-psabi"),
-    system_headers=("avx512_in_scalars.h",),
+    AVX512_VNNI, flags=("-Wno-psabi",), system_headers=(str(Path(__file__).with_name("avx512_in_scalars.h")),)
 )
 LEVELS = list(ISAS.values())
 RUNNABLE = LEVELS[LEVELS.index(native_isa()) :]
