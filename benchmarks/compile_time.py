@@ -103,7 +103,7 @@ def first_result(name: str, stack: str, depth: int | None) -> dict[str, float]:
         "dynamo": total - (quantized - start) - backend,
         "pack": quantized - start + stages.seconds["pack"],
         "backend": backend - stages.seconds["pack"],
-        "step ms": 1e3 * interleaved_medians({"step": lambda: run(**inputs)}, STEPS)["step"],
+        "step ms": 1e3 * interleaved_medians({"step": lambda: run(**inputs)}, STEPS, settle=0)["step"],
     }
 
 
@@ -137,12 +137,12 @@ def cost_of_cutting(name: str) -> None:
         run = torch.compile(model, backend="qcompile", options=options)
         with mock.patch("qcompile.pipeline.cut", return_value=[]) if label == "whole" else nullcontext():
             run(**inputs)
-        steps[label] = partial(run, **inputs)
+        steps[label] = partial(run, **copy.deepcopy(inputs))
     print(
         name,
         {
             label: f"{1e3 * seconds:.2f} ms"
-            for label, seconds in interleaved_medians(steps, 2 * STEPS).items()
+            for label, seconds in interleaved_medians(steps, 4 * STEPS, settle=0).items()
         },
     )
 
@@ -172,7 +172,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
     parser.add_argument("--stacks", nargs="+", choices=STACKS, default=STACKS)
-    parser.add_argument("--depths", nargs="*", type=int, default=[6, 30, 60])
+    parser.add_argument("--depths", nargs="*", type=int, default=[6, 60])
     parser.add_argument("--new-machine", action="store_true")
     parser.add_argument("--cost-of-cutting", action="store_true", help="time only the step, cut and whole")
     parser.add_argument("--out", type=Path, default=Path("build"))
@@ -205,7 +205,13 @@ def main() -> None:
     arguments.out.mkdir(parents=True, exist_ok=True)
     (arguments.out / "compile_time.json").write_text(json.dumps(results + by_depth, indent=1))
     if by_depth:
-        plot(by_depth, arguments.out / "compile_time.png")
+        pretrained = [
+            r | {"depth": 30} for r in results if r["model"] == "smollm2-135m" and r["stack"] in stacks
+        ]
+        plot(
+            sorted(by_depth + pretrained, key=lambda result: result["depth"]),
+            arguments.out / "compile_time.png",
+        )
 
 
 if __name__ == "__main__":

@@ -16,14 +16,16 @@ _SETTLE_SECONDS = 0.03
 """Thread pools spin for a while after their work, and would slow whoever comes next."""
 
 
-def interleaved_medians(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+def interleaved_medians(
+    calls: Mapping[str, Callable[[], object]], rounds: int, settle: float = _SETTLE_SECONDS
+) -> dict[str, float]:
     """Seconds per call. Taking turns spreads a noisy neighbour evenly; a hopeless contender stops at two."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for round_ in range(rounds):
         fastest = min((min(seen) for seen in times.values() if seen), default=0)
         for name, call in calls.items():
             if round_ < 2 or min(times[name]) < max(8 * fastest, 0.2):
-                time.sleep(_SETTLE_SECONDS)
+                time.sleep(settle)
                 start = time.perf_counter()
                 call()
                 times[name].append(time.perf_counter() - start)

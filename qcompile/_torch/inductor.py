@@ -31,7 +31,9 @@ def compile_module(module: GraphModule, inputs: Sequence[Any], settings: Mapping
 
     compiler: Any = torch.compiler.config
     with torch.no_grad(), compiler.patch(cache_key_tag=compiler.cache_key_tag + tag):
-        return compile_fx(module, inputs, config_patches=dict(settings))
+        compiled = compile_fx(module, inputs, config_patches=dict(settings))
+    # Sheds a wrapper that switches Dynamo off, as it is off already around all that a backend returns.
+    return getattr(compiled, "_torchdynamo_orig_callable", compiled)
 
 
 @contextmanager
