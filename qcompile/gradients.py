@@ -50,12 +50,13 @@ def refusing_backward(graph: Graph, inputs: Sequence[Any], run: Callable[..., An
         with torch.no_grad():
             results = list(run(*arguments))
         with torch.enable_grad():
-            tied = [arguments[index] for index in sources] or [torch.zeros((), requires_grad=True)]
+            root = torch.zeros((), requires_grad=True)
+            tie = _NoBackward.apply(torch.zeros(()), root, *(arguments[index] for index in sources))
             for index in outputs:
                 # `data` is the same memory with a version counter of its own: nothing was really written.
-                results[index] = _NoBackward.apply(results[index].data, *tied)
+                results[index] = _NoBackward.apply(results[index].data, tie)
             for index in filled:
-                _NoBackward.apply(arguments[index], *(t for t in tied if t is not arguments[index]))
+                _NoBackward.apply(arguments[index], tie)
         torch.set_grad_enabled(modes[-1])
         return results
 

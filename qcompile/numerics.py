@@ -11,7 +11,7 @@ from qcompile.schemes import FP8_MAX, InputFormat, WeightFormat
 SMALLEST_SCALE = 1e-30
 """Keeps the reciprocal of a scale finite in fp32."""
 
-_CHUNK_VALUES = 1 << 19
+_CHUNK_VALUES = 1 << 20
 """Weights are rounded this many at a time, so that the fp32 temporaries stay in cache."""
 
 

@@ -100,6 +100,23 @@ def test_a_number_of_rows_that_depends_on_data():
     assert schemes(model)["a"] == "int8"
 
 
+def test_later_calls_keep_aliases_and_count_writes_as_the_first_does():
+    def forward(m, x, cache):
+        cache[:3] = m.a(x)
+        return cache[1], x.t()
+
+    model, cache = Layers(forward), torch.zeros(5, WIDTH)
+    for function in (forward, lambda m, x, cache: (forward(m, x, cache)[0] + 1, x.t() + 1)):
+        model.function = function
+        run = compiled(model, **EXACT)
+        for _ in range(3):
+            x, version = torch.randn(3, WIDTH), cache._version
+            row, flipped = run(x, cache)
+            assert_close((row, flipped), model(x, torch.zeros(5, WIDTH)))
+            assert cache._version > version
+            assert row.is_set_to(cache[1]) == flipped.is_set_to(x.t()) == (function is forward)
+
+
 def test_autocast_sets_the_result_dtype():
     model, x = nn.Linear(WIDTH, WIDTH), torch.randn(3, WIDTH)
     run = compiled(model)

@@ -51,8 +51,7 @@ def test_a_dump_is_complete_on_a_cache_hit_too(tmp_path, monkeypatch):
         torch.compiler.reset()
         torch._dynamo.utils.counters.clear()
         compiled(tiny_llama())(torch.arange(5)[None], use_cache=False)
-    counters = torch._dynamo.utils.counters["inductor"]
-    assert counters["fxgraph_cache_hit"] == 3 and not counters["fxgraph_cache_miss"]
+    assert torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"] == 3
 
     first, second = ({path.name for path in folder.iterdir()} for folder in sorted(tmp_path.iterdir()))
     assert (

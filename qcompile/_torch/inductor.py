@@ -16,6 +16,8 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 from torch.fx import GraphModule
 
+from qcompile._torch.shortcut import finished_graphs, shortcut
+
 
 def setting_names() -> Collection[str]:
     return config.get_config_copy().keys()
@@ -30,10 +32,19 @@ def compile_module(module: GraphModule, inputs: Sequence[Any], settings: Mapping
     from torch._inductor.compile_fx import compile_fx
 
     compiler: Any = torch.compiler.config
-    with torch.no_grad(), compiler.patch(cache_key_tag=compiler.cache_key_tag + tag):
+    with (
+        torch.no_grad(),
+        compiler.patch(cache_key_tag=compiler.cache_key_tag + tag),
+        finished_graphs() as graphs,
+    ):
         compiled = compile_fx(module, inputs, config_patches=dict(settings))
-    # Sheds a wrapper that switches Dynamo off, as it is off already around all that a backend returns.
-    return getattr(compiled, "_torchdynamo_orig_callable", compiled)
+    if (
+        len(graphs) == 1
+        and set(graphs[0].device_types) == {"cpu"}
+        and not torch._C._is_any_autocast_enabled()
+    ):
+        return shortcut(compiled, graphs[0])
+    return compiled
 
 
 @contextmanager

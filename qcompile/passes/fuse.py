@@ -7,6 +7,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import sympy
+import torch
 from torch.fx import Graph, Node
 
 from qcompile import epilogue, ir, numerics
@@ -174,14 +175,16 @@ def _unflattened(graph: Graph, matrix: Node, chain: Chain, linears: dict[Node, _
     result = ir.value(chain.result)
     if result.dim() == 2:
         return ir.take_over(matrix, chain.result)
-    for view in filter(ir.keeps_rows, chain.ops):
-        if ir.same_shape(ir.value(view), result):
-            copy = graph.node_copy(view)
-            copy.update_arg(0, matrix)
-            return ir.take_over(copy, chain.result)
-    x = linears[chain.products[0]].x
-    sizes = [
-        size if isinstance(size, int) else ir.call(graph, "size", x, axis)
-        for axis, size in enumerate(result.shape[:-1])
-    ]
-    return ir.take_over(ir.call(graph, "reshape", matrix, *sizes, int(result.shape[-1])), chain.result)
+    views = [op for op in chain.ops if ir.keeps_rows(op) and ir.same_shape(ir.value(op), result)]
+    if views and result.dim() > 1:
+        given = (*views[0].args[1:], *views[0].kwargs.values())
+        sizes: Any = given[0] if len(given) == 1 else given
+    else:
+        x = linears[chain.products[0]].x
+        rows = [
+            size if isinstance(size, int) else ir.call(graph, "size", x, axis)
+            for axis, size in enumerate(result.shape[:-1])
+        ]
+        sizes = [*rows, int(result.shape[-1])]
+    # The function, not the method: AOTAutograd caches no graph that calls a method on an untraced value.
+    return ir.take_over(ir.call(graph, torch.reshape, matrix, sizes), chain.result)

@@ -73,8 +73,9 @@ def packed(requests: Sequence[Request], holder: int | None) -> list[list[Tensor]
     """The packed forms of the weights as they are now. Each lives until they die or its holders `leave`."""
     with lock:
         entries, stale = [], {}
+        current = iter(watch.versions([member.weight for request in requests for member in request.members]))
         for request in requests:
-            versions = [watch.version(member.weight) for member in request.members]
+            versions = [next(current) for _ in request.members]
             entry = _entries.get(request.key)
             if entry is None or entry.versions != versions:
                 entry = _entries[request.key] = _Entry(request, versions, entry.holders if entry else set())

@@ -9,6 +9,7 @@ import ctypes
 import weakref
 import zlib
 from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -37,14 +38,25 @@ class Watch:
         self.forget()
 
 
-def version(weight: Tensor) -> Hashable:
-    """A value that changes whenever the weight does. It also starts to watch the weight."""
-    watch = _watch(weight)
-    view = weight.dtype, weight.shape, weight.stride(), weight.storage_offset()
-    if view not in watch.checksums:
-        watch.checksums[view] = _checksum(weight)
-        _torch.mark_copy_on_write(weight)
-    return watch, view, watch.checksums[view]
+def versions(weights: Sequence[Tensor]) -> list[Hashable]:
+    """For each weight, a value that changes whenever it does. This also starts to watch them."""
+    watches = [_watch(weight) for weight in weights]
+    views = [(w.dtype, w.shape, w.stride(), w.storage_offset()) for w in weights]
+    unread = {
+        (watch, view): w
+        for watch, view, w in zip(watches, views, weights, strict=True)
+        if view not in watch.checksums
+    }
+    if unread:
+        # Taking an address clears the mark, which is not safe in two threads at once.
+        for weight in unread.values():
+            weight.data_ptr()
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            for (watch, view), checksum in zip(unread, pool.map(_checksum, unread.values()), strict=True):
+                watch.checksums[view] = checksum
+        for weight in unread.values():
+            _torch.mark_copy_on_write(weight)
+    return [(watch, view, watch.checksums[view]) for watch, view in zip(watches, views, strict=True)]
 
 
 def begin(tensor: Tensor) -> bool:
@@ -54,7 +66,7 @@ def begin(tensor: Tensor) -> bool:
 
 
 def distrust(weight: Tensor) -> None:
-    """Makes the next `version` read the weight again."""
+    """Makes the next `versions` read the weight again."""
     if watch := _watches.get(_torch.storage_id(weight)):
         watch.forget()
 

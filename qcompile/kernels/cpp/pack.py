@@ -25,7 +25,7 @@ CHUNK = 32
 
 _DEPTHS = {"QuadDot": 4, "PairDot": 2, "FloatDot": 1}
 _FP8_AS_FLOAT16 = 256.0
-_STRIPS_AT_A_TIME = 8
+_STRIPS_AT_A_TIME = 16
 
 
 class Layout(NamedTuple):
