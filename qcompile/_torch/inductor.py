@@ -37,7 +37,7 @@ def compile_module(module: GraphModule, inputs: Sequence[Any], settings: Mapping
         compiler.patch(cache_key_tag=compiler.cache_key_tag + tag),
         finished_graphs() as graphs,
     ):
-        compiled = compile_fx(module, inputs, config_patches=dict(settings))
+        compiled: Any = compile_fx(module, inputs, config_patches=dict(settings))
     if (
         len(graphs) == 1
         and set(graphs[0].device_types) == {"cpu"}
