@@ -1,5 +1,6 @@
 """Quantizing and dequantizing in plain torch. Kernels are tested against these definitions."""
 
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -50,16 +51,18 @@ def quantize_weight(weight: Tensor, format: WeightFormat) -> QuantizedWeight:
     chunks = weight.split(rows)
     column_scale = mean = extremes = None
     if format.centred:
-        mean = torch.stack([chunk.float().sum(0) for chunk in chunks]).sum(0) / len(weight)
-        squares = torch.stack([(chunk - mean).square().sum(0) for chunk in chunks]).sum(0)
+        mean = reduce(torch.add, (chunk.float().sum(0) for chunk in chunks)) / len(weight)
+        squares = reduce(torch.add, ((chunk - mean).square().sum(0) for chunk in chunks))
         column_scale = (squares / len(weight)).sqrt().clamp_min(SMALLEST_SCALE)
     if format.group_size == "tensor":
         extremes = weight.amin().float(), weight.amax().float()
 
     code_dtype = torch.float8_e4m3fn if format.dtype == "fp8" else torch.uint8
     codes = torch.empty(weight.shape, dtype=code_dtype, device=weight.device)
-    scales, zero_points = [], []
-    for chunk, destination in zip(chunks, codes.split(rows), strict=True):
+    # Allocated up front: small results kept between the chunks' temporaries would fragment the heap.
+    grid = len(weight), -(-weight.shape[1] // (format.group_length or weight.shape[1]))
+    scales, zero_points = (weight.new_empty(grid, dtype=dtype) for dtype in (torch.float32, torch.uint8))
+    for start, chunk in zip(range(0, len(weight), rows), chunks, strict=True):
         values = chunk.to(torch.float32, memory_format=torch.contiguous_format)
         if mean is not None and column_scale is not None:
             values = (values - mean).div_(column_scale)
@@ -71,10 +74,13 @@ def quantize_weight(weight: Tensor, format: WeightFormat) -> QuantizedWeight:
             steps.clamp_(-FP8_MAX, FP8_MAX)
         else:
             steps.round_().add_(zero_point[..., None]).clamp_(0, 2**format.bits - 1)
-        destination.copy_(steps.flatten(1)[:, : weight.shape[1]])
-        scales.append(scale)
-        zero_points.append(zero_point.to(torch.uint8))
-    return QuantizedWeight(format, codes, torch.cat(scales), torch.cat(zero_points), column_scale, mean)
+        here = slice(start, start + rows)
+        codes[here], scales[here], zero_points[here] = (
+            steps.flatten(1)[:, : weight.shape[1]],
+            scale,
+            zero_point,
+        )
+    return QuantizedWeight(format, codes, scales, zero_points, column_scale, mean)
 
 
 def dequantize_weight(weight: QuantizedWeight) -> Tensor:

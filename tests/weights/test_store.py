@@ -184,17 +184,12 @@ def test_refresh_catches_a_write_from_outside_torch(work):
     check(run, layer)
 
 
-def packed_copies():
-    return [weakref.ref(tensor) for entry in store._entries.values() for tensor in entry.tensors]
-
-
 @pytest.mark.parametrize("ending", ["model dies", "model is cast", "compiler is reset"])
 def test_packed_weights_are_freed(ending):
-    gc.collect()
-    model = SwiGLU()
+    model, others = SwiGLU(), set(store._entries)
     compiled(model)(torch.randn(3, WIDTH))
-    alive = packed_copies()
-    assert alive
+    alive = [weakref.ref(store._entries[key].tensors[0]) for key in store._entries.keys() - others]
+    assert len(alive) == 2
     if ending == "model dies":
         alive.append(weakref.ref(model.up.weight))
         del model
