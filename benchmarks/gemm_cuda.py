@@ -3,31 +3,39 @@
     python -m benchmarks.gemm --device cuda [--models llama-8b] [--schemes W4A16 FP8] [--rows 1 16 4096]
 
 Every time is of a CUDA graph that cycles through enough copies of the weight to overflow L2. Input
-quantization and SwiGLU are included for everyone, and Inductor compiles them for the peers.
+quantization and SwiGLU are included for everyone, and Inductor compiles them for the peers, for each M by
+itself. Other processes fill the compilers' caches first, and have ended when timing starts.
 """
 
 import argparse
 import importlib.util
+import json
 import math
+import multiprocessing
+import os
 import statistics
 from collections.abc import Callable, Sequence
-from functools import partial
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
+import torch._inductor.config
 import triton
 from torch import Tensor
 from torch.nn import functional
 
 from benchmarks.sass import SCHEMES, layer, runs_on
 from qcompile import numerics
-from qcompile.gemm import GemmSpec
-from qcompile.kernels.triton import launch, layout
+from qcompile.gemm import GemmSpec, qlinear
+from qcompile.kernels.triton import layout
 from qcompile.kernels.triton.devices import gpu_at
 from qcompile.schemes import FP8_MAX, Scheme, WeightFormat
 
 DTYPE = torch.bfloat16
 PEER_INT4 = WeightFormat("int4", 64, symmetric=False)
+WORKERS = min(14, max(1, len(os.sched_getaffinity(0)) - 2))
 
 Product = Callable[[Tensor], Tensor | list[Tensor]]
 
@@ -59,17 +67,26 @@ class Contender(NamedTuple):
     build: Callable[[Layer, Tensor], Product]
     """Makes its own copy of the siblings' stacked weight."""
     fewest_rows: int = 1
+    scheme: Scheme | None = None
+    """Of ours, which is held to its specification as well."""
 
 
-def pack(spec: GemmSpec, weight: Tensor) -> list[Tensor]:
+def quantized(spec: GemmSpec, weight: Tensor) -> list[numerics.QuantizedWeight]:
     siblings = [numerics.quantize_weight(part, spec.scheme.weights) for part in weight.split(spec.widths)]
-    return layout.pack(siblings, spec.scheme, gpu_at(weight.device))
+    if spec.scheme.inputs and spec.scheme.inputs.is_static:
+        scale = torch.full((1,), 6 / FP8_MAX, device=weight.device)
+        return [sibling._replace(input_scale=scale) for sibling in siblings]
+    return siblings
+
+
+def pack(spec: GemmSpec, siblings: list[numerics.QuantizedWeight]) -> list[Tensor]:
+    return layout.pack(siblings, spec.scheme, gpu_at(siblings[0].codes.device))
 
 
 def ours(scheme: Scheme, layer: Layer, weight: Tensor) -> Product:
     spec = layer.spec(scheme)
-    plan, packed = launch.plan_for(spec, gpu_at(weight.device)), pack(spec, weight)
-    return lambda x: launch.run(plan, x, packed, [], launch.launch_now)
+    packed = pack(spec, quantized(spec, weight))
+    return lambda x: torch.ops.qcompile.triton_gemm(x, packed, [], spec.key, None)
 
 
 def swiglu(y: Tensor) -> Tensor:
@@ -77,7 +94,7 @@ def swiglu(y: Tensor) -> Tensor:
     return functional.silu(gate) * up
 
 
-compiled_swiglu = torch.compile(swiglu)
+compiled_swiglu = torch.compile(swiglu, dynamic=False)
 
 
 def then_gate(layer: Layer, product: Callable[[Tensor], Tensor]) -> Product:
@@ -104,7 +121,7 @@ def per_row(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return (steps.round() if dtype == torch.int8 else steps.clamp(-FP8_MAX, FP8_MAX)).to(dtype), scale
 
 
-@torch.compile
+@torch.compile(dynamic=False)
 def eight_bit_product(x: Tensor, codes: Tensor, scale: Tensor, gated: bool) -> Tensor:
     x_codes, x_scale = per_row(x, codes.dtype)
     if codes.dtype == torch.int8:
@@ -129,7 +146,7 @@ def gemlite(helper_name: str, layer: Layer, weight: Tensor) -> Product:
     return then_gate(layer, helper.from_weights(codes, scale.view(-1, 1), zero_point.view(-1, 1)))
 
 
-def peers(has_fp8: bool) -> dict[str, Contender]:
+def peers(has_fp8: bool, gemlite_schemes: Sequence[str]) -> dict[str, Contender]:
     found = {
         "cuBLAS bf16": Contender(16, cublas),
         "tinygemm": Contender(4, tinygemm),
@@ -142,26 +159,60 @@ def peers(has_fp8: bool) -> dict[str, Contender]:
     if not importlib.util.find_spec("gemlite"):
         print("GemLite is not installed, and is left out.")
         return found
-    for name, helper in helpers.items():
-        found[f"GemLite {name}"] = Contender(4 if "W4" in name else 8, partial(gemlite, helper))
+    for name in helpers.keys() & gemlite_schemes:
+        found[f"GemLite {name}"] = Contender(4 if "W4" in name else 8, partial(gemlite, helpers[name]))
     return found
 
 
-def microseconds(calls: Sequence[Callable[[], object]]) -> float:
-    """The median time of one call, among replays of a graph of at least twenty."""
-    calls = list(calls) * math.ceil(20 / len(calls))
-    for call in calls:
-        call()
+def workers() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(WORKERS, multiprocessing.get_context("spawn"), _start_worker)
+
+
+def _start_worker() -> None:
+    torch.set_num_threads(1)
+    torch._inductor.config.compile_threads = 1
+    # Workers share the GPU, so a choice that they made by timing must not reach the process that measures.
+    torch._inductor.config.autotune_local_cache = False
+
+
+@cache
+def _capture_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+@cache
+def _graph_memory() -> torch.cuda.MemPool:
+    return torch.cuda.MemPool()
+
+
+def microseconds(calls: Sequence[Callable[[], object]], milliseconds: float = 20) -> float:
+    """The median time of one call, among replays of a graph that go on for about that long."""
+
+    def replay(graph: torch.cuda.CUDAGraph, count: int) -> float:
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
+        for mark in marks:
+            graph.replay()
+            mark.record()
+        torch.cuda.synchronize()
+        return statistics.median(map(torch.cuda.Event.elapsed_time, marks, marks[1:]))
+
+    # Each replay starts with a gap of a few microseconds, which a short call has to share with many others.
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    torch.cuda.synchronize()
+    with torch.cuda.stream(_capture_stream()):
+        calls[0]()
+        start.record()
         for call in calls:
             call()
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(10)]
-    for mark in marks:
-        graph.replay()
-        mark.record()
-    torch.cuda.synchronize()
-    return statistics.median(map(torch.cuda.Event.elapsed_time, marks, marks[1:])) * 1000 / len(calls)
+        end.record()
+        torch.cuda.synchronize()
+        calls = list(calls) * math.ceil(min(24 / len(calls), 2 / start.elapsed_time(end)))
+        graph.capture_begin(_graph_memory().id)
+        for call in calls:
+            call()
+        graph.capture_end()
+    return replay(graph, max(3, int(milliseconds / replay(graph, 1)))) * 1000 / len(calls)
 
 
 def copies_past_l2(weight: Tensor, bits: int) -> int:
@@ -180,47 +231,70 @@ def relative_error(actual: Tensor | list[Tensor], expected: Tensor) -> float:
 
 def ceilings(device: torch.device) -> tuple[float, float]:
     """Copy bandwidth in bytes, and bf16 operations, per microsecond."""
-    source, square = draw(2**14, 2**14, device), draw(8192, 8192, device)
-    copy = partial(torch.empty_like(source).copy_, source)
+    source, square = draw(2**15, 2**14, device), draw(8192, 8192, device)
+    destination = torch.empty_like(source)
+    # In a graph, `copy_` becomes a node for the copy engine, which is slower than a kernel.
+    copies = partial(destination.copy_, source), partial(torch.neg, source, out=destination)
     product = partial(functional.linear, square, square)
-    return 2 * source.nbytes / microseconds([copy]), 2 * len(square) ** 3 / microseconds([product])
+    copy_time = min(microseconds([copy]) for copy in copies)
+    return 2 * source.nbytes / copy_time, 2 * len(square) ** 3 / microseconds([product])
+
+
+def checked(contender: Contender, layer: Layer, weight: Tensor, rows: Sequence[int]) -> dict[int, Tensor]:
+    """An input for each M that the contender takes, on which it has given the right result."""
+    torch.compiler.reset()
+    torch._dynamo.config.recompile_limit = max(8, len(rows))  # Past it, a peer would run uncompiled.
+    product = contender.build(layer, weight)
+    inputs = {m: draw(m, layer.k, weight.device) for m in rows if m >= contender.fewest_rows}
+    for m, x in inputs.items():
+        exact = functional.linear(x, weight)
+        # Rounding to int4 costs about 0.13 through a gate. A wrong kernel costs about 1.
+        references = [(swiglu(exact) if layer.gated else exact, 0.25)]
+        if contender.scheme:
+            spec = layer.spec(contender.scheme)
+            references.append((torch.cat(qlinear(x, quantized(spec, weight), [], spec.key), 1), 2**-7))
+        if not all(relative_error(product(x), expected) < most for expected, most in references):
+            raise ArithmeticError(f"wrong result at M = {m}")
+    return inputs
+
+
+def weight_of(layer: Layer) -> Tensor:
+    return draw(sum(layer.widths), layer.k, current_device()) / layer.k**0.5
+
+
+@torch.no_grad()
+def warm_up(contender: Contender, layer: Layer, rows: Sequence[int]) -> None:
+    checked(contender, layer, weight_of(layer), rows)
 
 
 def measure(contender: Contender, layer: Layer, weight: Tensor, rows: Sequence[int]) -> dict[int, float]:
+    inputs = checked(contender, layer, weight, rows)
     products = [contender.build(layer, weight) for _ in range(copies_past_l2(weight, contender.bits))]
-    times = {}
-    for m in rows:
-        if m >= contender.fewest_rows:
-            x = draw(m, layer.k, weight.device)
-            exact = functional.linear(x, weight)
-            # Rounding to int4 costs about 0.13 through a gate. A wrong kernel costs about 1.
-            if not relative_error(products[0](x), swiglu(exact) if layer.gated else exact) < 0.25:
-                raise ArithmeticError(f"wrong result at M = {m}")
-            times[m] = microseconds([partial(product, x) for product in products])
-    return times
+    return {m: microseconds([partial(product, x) for product in products]) for m, x in inputs.items()}
 
 
 def compare(
-    layer: Layer,
-    contenders: dict[str, Contender],
-    rows: Sequence[int],
-    device: torch.device,
-    bandwidth: float,
-) -> None:
-    weight = draw(sum(layer.widths), layer.k, device) / layer.k**0.5
+    layer: Layer, contenders: dict[str, Contender], rows: Sequence[int], bandwidth: float
+) -> dict[str, dict[int, float]]:
+    weight, results = weight_of(layer), {}
     print("| Microseconds |", *(f"M = {m} |" for m in rows), f"Bandwidth at M = {rows[0]} |")
     print("|---" * (len(rows) + 2) + "|")
     for name, contender in contenders.items():
-        torch.compiler.reset()  # Keeps the shared compiled functions below Dynamo's recompile limit.
         try:
-            times = measure(contender, layer, weight, rows)
+            times = results[name] = measure(contender, layer, weight, rows)
         except Exception as error:  # One contender's failure should not cost the others' figures.
             print(f"| {name} | failed: {error!r:.150} |")
             continue
         cells = [f"{times[m]:.1f}" if m in times else "-" for m in rows]
-        codes_time = weight.numel() * contender.bits / 8 / bandwidth
-        cells.append(f"{codes_time / times[rows[0]]:.0%}" if rows[0] in times else "-")
+        weights_time = stored_bytes(layer, contender.bits) / bandwidth
+        cells.append(f"{weights_time / times[rows[0]]:.0%}" if rows[0] in times else "-")
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    return results
+
+
+def stored_bytes(layer: Layer, bits: int) -> float:
+    """Every int4 contender also reads 32 bits for each group."""
+    return layer.k * sum(layer.widths) * (bits + (32 / PEER_INT4.group_size if bits == 4 else 0)) / 8
 
 
 def add_selection(parser: argparse.ArgumentParser) -> None:
@@ -241,23 +315,31 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_selection(parser)
     parser.add_argument("--rows", nargs="+", type=int, default=[1, 16, 32, 64, 256, 1024, 4096])
+    parser.add_argument("--gemlite", nargs="*", default=["W4A16"], help="of W4A16, W8A16, W8A8 and FP8")
+    parser.add_argument("--json", type=Path, help="a file for the times")
     options = parser.parse_args(arguments)
     device = current_device()
     gpu = gpu_at(device)
+    contenders = peers(gpu.has_fp8, options.gemlite)
+    for name in options.schemes:
+        if runs_on(scheme := SCHEMES[name], gpu):
+            contenders[f"qcompile {name}"] = Contender(scheme.weights.bits, partial(ours, scheme), 1, scheme)
+    layers = {f"{model} {each.name}": each for model in options.models for each in MODELS[model]}
+    with workers() as pool:
+        for contender in contenders.values():
+            for each in layers.values():
+                pool.submit(warm_up, contender, each, options.rows)  # Failures show when it is measured.
+
     bandwidth, rate = ceilings(device)
     print(f"{gpu.model}, torch {torch.__version__}, Triton {triton.__version__}")
     print(f"Copies run at {bandwidth / 1e3:.0f} GB/s, and bf16 products at {rate / 1e6:.0f} TFLOPS.")
-    print("Bandwidth is the share of that copy rate at which codes are read, not counting their scales.")
-    contenders = peers(gpu.has_fp8)
-    for name in options.schemes:
-        if runs_on(SCHEMES[name], gpu):
-            contenders[f"qcompile {name}"] = Contender(
-                SCHEMES[name].weights.bits, partial(ours, SCHEMES[name])
-            )
-    for model in options.models:
-        for each in MODELS[model]:
-            print(f"\n{model} {each.name}: K = {each.k}, N = {' + '.join(map(str, each.widths))}\n")
-            compare(each, contenders, options.rows, device, bandwidth)
+    print("Bandwidth is the share of that copy rate at which weights are read, with their group scales.")
+    results: dict[str, object] = {"bytes per microsecond": bandwidth}
+    for title, each in layers.items():
+        print(f"\n{title}: K = {each.k}, N = {' + '.join(map(str, each.widths))}\n")
+        results[title] = compare(each, contenders, options.rows, bandwidth)
+        if options.json:
+            options.json.write_text(json.dumps(results))
 
 
 if __name__ == "__main__":

@@ -32,6 +32,7 @@ SCHEMES = {
     "W4A8": Scheme(WeightFormat("int4", 64, symmetric=False), InputFormat("int8", 128)),
     "W4A8-fp8": Scheme(WeightFormat("int4", 64, symmetric=False), InputFormat("fp8")),
     "FP8": Scheme(WeightFormat("fp8"), InputFormat("fp8")),
+    "FP8-static": Scheme(WeightFormat("fp8", "tensor"), InputFormat("fp8", "tensor")),
     "head": HEAD,
 }
 
@@ -42,6 +43,8 @@ class Assembly(NamedTuple):
     shared_bytes: int
     loop: Counter[str]
     """The opcodes of the innermost loop that uses the tensor cores."""
+    races: list[str]
+    """Its instructions that write a register which a wgmma may still be reading."""
 
     def opcodes(self, pattern: str) -> int:
         return sum(count for opcode, count in self.loop.items() if re.search(pattern, opcode))
@@ -63,25 +66,51 @@ def disassemble(kernel: Kernel, gpu: Gpu) -> Assembly:
             for command in ([tools.cuobjdump.path, "-res-usage"], [tools.nvdisasm.path, "-c"])
         )
     resources = dict(re.findall(r"(REG|STACK):(\d+)", usage))
+    loop = _main_loop(listing)
+    opcodes = Counter(instruction.split()[0] for instruction in loop)
     return Assembly(
-        int(resources["REG"]), int(resources["STACK"]), compiled.metadata.shared, _main_loop(listing)
+        int(resources["REG"]), int(resources["STACK"]), compiled.metadata.shared, opcodes, races(loop)
     )
 
 
-def _main_loop(listing: str) -> Counter[str]:
-    opcodes: list[str] = []
+def _main_loop(listing: str) -> list[str]:
+    instructions: list[str] = []
     labels: dict[str, int] = {}
     loops = []
     for line in listing.splitlines():
         if label := re.match(r"(\.L_x_\d+):", line):
-            labels[label[1]] = len(opcodes)
-        elif instruction := re.match(r"\s+/\*[0-9a-f]+\*/\s+(?:@\S+ )?([\w.]+)", line):
-            opcodes.append(instruction[1])
+            labels[label[1]] = len(instructions)
+        elif instruction := re.match(r"\s+/\*[0-9a-f]+\*/\s+(?:@\S+ )?([^;]+)", line):
+            instructions.append(instruction[1].strip())
             destination = re.search(r"BRA.*(\.L_x_\d+)", line)
             if destination and destination[1] in labels:
-                loops.append(opcodes[labels[destination[1]] :])
-    main_loops = sorted((loop for loop in loops if "MMA" in "".join(loop)), key=len)
-    return Counter(main_loops[0] if main_loops else [])
+                loops.append(instructions[labels[destination[1]] :])
+    if loops := [loop for loop in loops if "MMA" in "".join(loop)]:
+        return min(loops, key=len)
+    # ptxas unrolls some short loops altogether.
+    places = [index for index, instruction in enumerate(instructions) if "MMA" in instruction.split()[0]]
+    return instructions[places[0] : places[-1]] if places else []
+
+
+def races(loop: list[str]) -> list[str]:
+    """Follows two turns, and keeps the left operands of each group of wgmmas until a wait retires it."""
+    groups: list[set[int]] = [set()]
+    found = []
+    for instruction in loop * 2:
+        opcode = instruction.split()[0]
+        if "GMMA" in opcode:
+            if left := re.match(r"\S+ R\d+, R(\d+)", instruction):
+                groups[-1].update(range(int(left[1]), int(left[1]) + 4))
+            groups += [set()] if "gsb0" in instruction else []
+        elif wait := re.match(r"WARPGROUP\.DEPBAR\.LE gsb0, (\w+)", instruction):
+            groups = groups[-1 - int(wait[1], 16) :]
+        elif written := re.match(r"\S+ (?:P\w+, )?R(\d+)", instruction):
+            count = (
+                4 if re.search(r"\.(128|4)$", opcode) else 2 if re.search(r"\.(64|2|WIDE)\b", opcode) else 1
+            )
+            if any(int(written[1]) + offset in group for group in groups for offset in range(count)):
+                found.append(instruction)
+    return found
 
 
 def _products_per_thread(opcode: str) -> float:
@@ -90,6 +119,10 @@ def _products_per_thread(opcode: str) -> float:
     if shape := re.match(r"[HIQ]MMA\.(16)(8)(\d+)", opcode):
         return math.prod(map(int, shape.groups())) / 32
     return 0
+
+
+def main_loop(plan: launch.Plan) -> Kernel:
+    return next(kernel for kernel in plan.kernels if kernel.name.startswith("gemm"))
 
 
 def layer(
@@ -129,15 +162,16 @@ def main() -> None:
             if not runs_on(SCHEMES[name], gpu) or (arguments.gated and SCHEMES[name].weights.centred):
                 continue
             spec = mlp_layer(SCHEMES[name], getattr(torch, arguments.dtype), arguments.gated)
-            plan = launch.plan_for(spec, gpu)
-            for (most_rows, tile), (kernel, *_) in plan.families.items():
-                code = disassemble(kernel, gpu)
+            for plan in launch.all_plans(spec, gpu):
+                most_rows, tile = plan.family
+                code = disassemble(main_loop(plan), gpu)
+                rows = tile.block_m * tile.folds * plan.arithmetic.terms
                 units = "/".join(sorted({opcode.split(".")[0] for opcode in code.loop if "MMA" in opcode}))
                 print(
                     f"| {gpu.architecture} | {name} | {most_rows or 'any'} "
                     f"| {tile.block_m} x {tile.block_n}, {tile.splits} | {code.registers} "
                     f"| {code.spilled_bytes} | {code.shared_bytes / 1024:.0f} | {units} "
-                    f"| {code.instructions_per_weight(tile.block_m * plan.arithmetic.terms):.2f} |",
+                    f"| {code.instructions_per_weight(rows):.2f} |",
                     flush=True,
                 )
                 if arguments.opcodes:

@@ -3,8 +3,9 @@
 from qcompile.patterns.chain import Chain, Region, longest_chain
 from qcompile.patterns.gated import gated_pair
 from qcompile.patterns.linear import match_product
+from qcompile.patterns.norm import norm_before
 
 CHAINS = (gated_pair, longest_chain)
 """Ways to capture the work that follows a product, most specific first."""
 
-__all__ = ["CHAINS", "Chain", "Region", "match_product"]
+__all__ = ["CHAINS", "Chain", "Region", "match_product", "norm_before"]

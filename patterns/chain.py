@@ -16,7 +16,7 @@ from qcompile import ir
 from qcompile.gemm import FLOAT_DTYPES
 from qcompile.patterns.activations import POINTWISE
 
-_LARGEST_TREE = 128
+LARGEST_TREE = 128
 """An epilogue's key spells out its tree, which a chain that reuses its values can double at every op."""
 
 
@@ -56,7 +56,7 @@ class Chain(NamedTuple):
             return values[node] if node in values else leaf(node, reader)
 
         for op in self.ops:
-            values[op] = _translate(op, partial(lookup, op))
+            values[op] = translate(op, partial(lookup, op))
         return values[self.result]
 
     def operands(self) -> list[Node]:
@@ -107,7 +107,7 @@ def _reach(products: tuple[Node, ...], region: Region) -> dict[Node, int]:
         _, node = heapq.heappop(frontier)
         size = 1 + sum(reached.get(argument, 1) for argument in node.args if isinstance(argument, Node))
         size *= 4 if ir.op_name(node) in ("pow", "square", "hardswish") else 1
-        if node in reached or size > _LARGEST_TREE or not _fits(node, reached, region):
+        if node in reached or size > LARGEST_TREE or not _fits(node, reached, region):
             continue
         reached[node] = size
         for user in node.users.keys() - seen:
@@ -125,7 +125,7 @@ def _fits(node: Node, reached: Mapping[Node, int], region: Region) -> bool:
         return False
     if ir.keeps_rows(node):
         return node.args[0] in reached
-    if _translate(node, lambda _: sympy.Symbol("x")) is None:
+    if translate(node, lambda _: sympy.Symbol("x")) is None:
         return False
     return all(
         ir.same_shape(ir.value(argument), result)
@@ -135,7 +135,9 @@ def _fits(node: Node, reached: Mapping[Node, int], region: Region) -> bool:
     )
 
 
-def _translate(node: Node, lookup: Callable[[Node], sympy.Expr]) -> sympy.Expr | None:
+def translate(
+    node: Node, lookup: Callable[[Node], sympy.Expr], table: Mapping[str, Callable[..., Any]] = POINTWISE
+) -> sympy.Expr | None:
     if ir.keeps_rows(node):
         return lookup(node.args[0])  # type: ignore[arg-type]
     if any(
@@ -145,4 +147,4 @@ def _translate(node: Node, lookup: Callable[[Node], sympy.Expr]) -> sympy.Expr |
         return None
     args = [lookup(argument) if isinstance(argument, Node) else argument for argument in node.args]
     kwargs = {name: lookup(argument) for name, argument in node.kwargs.items() if isinstance(argument, Node)}
-    return ir.apply(POINTWISE, node, *args, **kwargs)
+    return ir.apply(table, node, *args, **kwargs)

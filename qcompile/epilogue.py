@@ -66,6 +66,17 @@ OPS = {
     "to_float16": Op(_rounded(torch.float16), "rounded<Float16>({0})", "{0}.to(tl.float16).to(tl.float32)"),
 }
 
+NORM_OPS = {
+    "mean": Op(partial(torch.mean, dim=-1, keepdim=True), "", "mean({0})"),
+    "sqrt": Op(torch.sqrt, "", "tl.sqrt_rn({0})"),
+    "rsqrt": Op(torch.rsqrt, "", "tl.rsqrt({0})"),
+}
+"""Only for the norm of a GEMM's input, which is a tree of the same kind over `ROW`, and only on GPUs."""
+
+ROW = sympy.Symbol("x")
+
+_ALL_OPS = OPS | NORM_OPS
+
 
 def product(index: int) -> sympy.Expr:
     """The input times the GEMM's weight number `index`, scaled and without bias."""
@@ -78,7 +89,7 @@ def operand(index: int) -> sympy.Expr:
 
 
 def call(name: str, *arguments: sympy.Expr | float) -> sympy.Expr:
-    assert name in OPS, name
+    assert name in _ALL_OPS, name
     return sympy.Function(name)(
         *(a if isinstance(a, sympy.Expr) else sympy.Float(float(a)) for a in arguments)
     )
@@ -110,7 +121,7 @@ def evaluate(expression: sympy.Expr, leaves: Mapping[sympy.Expr, Tensor]) -> Ten
         expression,
         leaves,
         lambda value: torch.tensor(value, dtype=torch.float32, device=device),
-        lambda name, arguments: OPS[name].torch(*arguments),
+        lambda name, arguments: _ALL_OPS[name].torch(*arguments),
     )
 
 
@@ -124,7 +135,7 @@ def statements(
     lines: list[tuple[str, str]] = []
 
     def assign(name: str, arguments: list[str]) -> str:
-        lines.append((f"v{len(lines)}", source(OPS[name]).format(*arguments)))
+        lines.append((f"v{len(lines)}", source(_ALL_OPS[name]).format(*arguments)))
         return lines[-1][0]
 
     return lines, fold(expression, {leaf: str(leaf) for leaf in expression.free_symbols}, constant, assign)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import sympy
 import torch
@@ -15,11 +15,17 @@ from qcompile.schemes import Scheme
 FLOAT_DTYPES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
 """The dtypes that kernels read and write."""
 
+WIDEST_NORM = 16384
+"""The largest K of a spec with a norm, whose kernel holds a whole row in registers."""
+
 
 class Operand(NamedTuple):
-    """A contiguous tensor that an epilogue reads: a vector [N] or a matrix [M, N]."""
+    """A contiguous tensor that an epilogue or a norm reads: a vector [N] or [K], or a matrix [M, N].
 
-    kind: Literal["vector", "matrix"]
+    A scale [1] is that of the static input format which the GEMM feeds, and is the last operand.
+    """
+
+    kind: Literal["vector", "matrix", "scale"]
     dtype: torch.dtype
 
 
@@ -35,7 +41,7 @@ class Output(NamedTuple):
 class GemmSpec:
     """One input [M, K] times sibling weights [widths[i], K]. M is left to run time, and may be zero.
 
-    Each weight feeds exactly one output, and so does each operand. A centred scheme has a single weight.
+    Each weight and each operand has exactly one reader. A centred scheme has a single weight.
     """
 
     scheme: Scheme
@@ -44,11 +50,18 @@ class GemmSpec:
     input_dtype: torch.dtype
     operands: tuple[Operand, ...]
     outputs: tuple[Output, ...]
+    norm: sympy.Expr | None = None
+    """Applied to each row of the input before it is quantized."""
+    is_fed: bool = False
+    """Whether the input comes quantized from a GEMM that feeds this one."""
+    feeds: Scheme | None = None
+    """Of the GEMM for which the one output is quantized, after it has been rounded to its dtype."""
 
     @cached_property
     def key(self) -> str:
         """Readable text that tells all specs apart. Graph nodes carry it, and `spec_for` reverses it."""
-        tensors = [f"x: {FLOAT_DTYPES[self.input_dtype]}[M, {self.k}]"]
+        x = "x" if self.norm is None else epilogue.describe(self.norm)
+        tensors = [f"{'fed ' * self.is_fed}{x}: {FLOAT_DTYPES[self.input_dtype]}[M, {self.k}]"]
         for index, (kind, dtype) in enumerate(self.operands):
             tensors.append(f"t{index}: {FLOAT_DTYPES[dtype]} {kind}")
         outputs = [
@@ -56,14 +69,15 @@ class GemmSpec:
             for output in self.outputs
         ]
         key = f"{self.scheme}; {', '.join(tensors)} -> {', '.join(outputs)}"
+        key += f" for {self.feeds}" if self.feeds else ""
         _SPECS.setdefault(key, self)
         return key
 
     def width(self, output: Output) -> int:
         return self.widths[output.weights[0]]
 
-    def operands_of(self, output: Output) -> list[int]:
-        used = output.epilogue.free_symbols
+    def operands_of(self, expression: sympy.Expr) -> list[int]:
+        used = expression.free_symbols
         return [index for index in range(len(self.operands)) if epilogue.operand(index) in used]
 
     def empty_outputs(self, x: Tensor) -> list[Tensor]:
@@ -78,14 +92,21 @@ def spec_for(key: str) -> GemmSpec:
 
 
 def qlinear(
-    x: Tensor, weights: Sequence[numerics.QuantizedWeight], operands: Sequence[Tensor], key: str
-) -> list[Tensor]:
-    """What a kernel for the spec must compute, in plain torch."""
+    x: Any, weights: Sequence[numerics.QuantizedWeight], operands: Sequence[Tensor], key: str
+) -> list[Any]:
+    """What a kernel for the spec must compute, in plain torch. What is fed is a `QuantizedInput`."""
     spec = spec_for(key)
-    if spec.scheme.inputs:
-        x = numerics.dequantize_input(numerics.quantize_input(x, spec.scheme.inputs))
     leaves = {epilogue.operand(index): tensor.float() for index, tensor in enumerate(operands)}
+    if spec.norm is not None:
+        x = epilogue.evaluate(spec.norm, {**leaves, epilogue.ROW: x.float()})
+    if spec.scheme.inputs:
+        if not spec.is_fed:
+            x = numerics.quantize_input(x, spec.scheme.inputs, numerics.given_input_scale(weights))
+        x = numerics.dequantize_input(x)
     for index, weight in enumerate(weights):
         matrix = numerics.dequantize_weight(weight)
         leaves[epilogue.product(index)] = numerics.linear(x, matrix, None, torch.float32)
-    return [epilogue.evaluate(output.epilogue, leaves).to(output.dtype) for output in spec.outputs]
+    results = [epilogue.evaluate(output.epilogue, leaves).to(output.dtype) for output in spec.outputs]
+    if spec.feeds and (format := spec.feeds.inputs):
+        return [numerics.quantize_input(results[0], format, operands[-1] if format.is_static else None)]
+    return results

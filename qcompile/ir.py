@@ -2,8 +2,9 @@
 
 import inspect
 import operator
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
+from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -89,10 +90,12 @@ def storages(node: Node) -> set[int]:
 
 
 def same_shape(a: Tensor, b: Tensor) -> bool:
+    return same_sizes(a.shape, b.shape)
+
+
+def same_sizes(a: Sequence[Any], b: Sequence[Any]) -> bool:
     """For every input size that the graph serves. It adds no guard."""
-    return a.dim() == b.dim() and all(
-        statically_known_true(i == j) for i, j in zip(a.shape, b.shape, strict=True)
-    )
+    return len(a) == len(b) and all(statically_known_true(i == j) for i, j in zip(a, b, strict=True))
 
 
 def is_contiguous(tensor: Tensor) -> bool:
@@ -203,6 +206,17 @@ def is_barrier(node: Node) -> bool:
         return False
     opaque = not op_name(node) or _torch.is_higher_order(node.target)
     return opaque or value(node) is None or bool(written_by(node))
+
+
+def epochs(graph: Graph) -> dict[Node, int]:
+    """Counts the barriers up to each node. Between two of them every op is pure, and work may move freely."""
+    return dict(zip(graph.nodes, accumulate(int(is_barrier(node)) for node in graph.nodes), strict=True))
+
+
+def symbol_inputs(graph: Graph) -> dict[Any, Node]:
+    """The inputs that hold symbolic sizes, by their expressions."""
+    inputs = graph.find_nodes(op="placeholder")
+    return {value(node).node.expr: node for node in inputs if isinstance(value(node), torch.SymInt)}
 
 
 def call(graph: Graph, target: Callable[..., Any] | str, *args: Any) -> Node:

@@ -1,5 +1,6 @@
 """Quantizing and dequantizing in plain torch. Kernels are tested against these definitions."""
 
+from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ SMALLEST_SCALE = 1e-30
 
 _CHUNK_VALUES = 1 << 20
 """Weights are rounded this many at a time, so that the fp32 temporaries stay in cache."""
+_CHUNK_VALUES_ON_GPUS = 1 << 24
+"""There, smaller chunks would take longer to launch than to run."""
 
 
 class QuantizedWeight(NamedTuple):
@@ -26,6 +29,7 @@ class QuantizedWeight(NamedTuple):
       that are exact in bf16, so a layout may store them in 16 bits.
     - `zero_point` [N, G]: uint8. It is `format.middle_code` throughout if the format is symmetric.
     - `column_scale` and `mean` [K]: fp32, for centred formats only.
+    - `input_scale` [1]: fp32, the scale of a static input format.
     """
 
     format: WeightFormat
@@ -34,6 +38,7 @@ class QuantizedWeight(NamedTuple):
     zero_point: Tensor
     column_scale: Tensor | None = None
     mean: Tensor | None = None
+    input_scale: Tensor | None = None
 
 
 class QuantizedInput(NamedTuple):
@@ -47,7 +52,7 @@ class QuantizedInput(NamedTuple):
 def quantize_weight(weight: Tensor, format: WeightFormat) -> QuantizedWeight:
     """Rounds `weight` [N, K], of any float dtype and strides, to the nearest codes."""
     weight = weight.detach()
-    rows = max(1, _CHUNK_VALUES // weight.shape[1])
+    rows = max(1, (_CHUNK_VALUES_ON_GPUS if weight.is_cuda else _CHUNK_VALUES) // weight.shape[1])
     chunks = weight.split(rows)
     column_scale = mean = extremes = None
     if format.centred:
@@ -93,14 +98,25 @@ def dequantize_weight(weight: QuantizedWeight) -> Tensor:
     return values
 
 
-def quantize_input(x: Tensor, format: InputFormat) -> QuantizedInput:
+def given_input_scale(siblings: Sequence[QuantizedWeight]) -> Tensor | None:
+    """Siblings share one input, and the largest of their scales clips it no more than any of them would."""
+    scales = [weight.input_scale for weight in siblings if weight.input_scale is not None]
+    return reduce(torch.maximum, scales).clamp_min(SMALLEST_SCALE) if scales else None
+
+
+def quantize_input(x: Tensor, format: InputFormat, given_scale: Tensor | None = None) -> QuantizedInput:
     """Quantizes each row of `x` [..., K] by itself, with ties to even.
 
     Every step is one correctly rounded fp32 operation, so a kernel can give the very same codes.
     A NaN or an infinity makes its group's scale non-finite, and so the whole row of the product.
+    Under a given scale a NaN stays one, and whatever is too large takes the largest code.
     """
-    groups = _grouped(x.float(), format.group_size)
-    scale = (groups.abs().amax(-1) * (1 / format.largest)).clamp_min(SMALLEST_SCALE)
+    assert format.is_static == (given_scale is not None)
+    groups = _grouped(x.float(), format.group_length)
+    if given_scale is None:
+        scale = (groups.abs().amax(-1) * (1 / format.largest)).clamp_min(SMALLEST_SCALE)
+    else:
+        scale = given_scale.expand(groups.shape[:-1])
     steps = (groups * scale.reciprocal()[..., None]).flatten(-2)[..., : x.shape[-1]]
     if format.dtype == "fp8":
         return QuantizedInput(format, steps.clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn), scale)
@@ -108,7 +124,7 @@ def quantize_input(x: Tensor, format: InputFormat) -> QuantizedInput:
 
 
 def dequantize_input(x: QuantizedInput) -> Tensor:
-    values = _grouped(x.codes.float(), x.format.group_size) * x.scale[..., None]
+    values = _grouped(x.codes.float(), x.format.group_length) * x.scale[..., None]
     return values.flatten(-2)[..., : x.codes.shape[-1]]
 
 

@@ -20,6 +20,7 @@ from qcompile.passes.fuse import fuse
 from qcompile.passes.lower import find_launches, lower
 from qcompile.passes.match import match
 from qcompile.passes.normalize import normalize
+from qcompile.passes.producers import fuse_producers
 from qcompile.passes.quantize import insert_quantize_dequantize
 from qcompile.plan import Decision
 
@@ -56,10 +57,12 @@ def build(
     insert_quantize_dequantize(graph, {node: d.scheme for node, d in decisions.items() if d.scheme})
     trace.stage("quantize", graph)
 
+    targets = partial(target_for, emulate=options.emulate)
     fuse(graph)
+    fuse_producers(graph, targets)
     trace.stage("fuse", graph)
 
-    launches = find_launches(graph, partial(target_for, emulate=options.emulate))
+    launches = find_launches(graph, targets)
     paths = {sites[node].position: decision.path for node, decision in decisions.items()}
     packed = pack(list(launches.values()), paths)
     trace.stage("pack")

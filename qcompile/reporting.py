@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import chain
 from types import CodeType
 from typing import Any
 
@@ -103,7 +104,8 @@ class _Record:
 
     options: Options
     decision: Decision | None = None
-    kernels: dict[str, None] = field(default_factory=dict)
+    kernels: dict[str, Sequence[str]] = field(default_factory=dict)
+    """By the key of their spec. A GPU's lists grow as calls with other sizes need other kernels."""
     fused: dict[str, None] = field(default_factory=dict)
     frames: set[CodeType] = field(default_factory=set)
 
@@ -134,7 +136,7 @@ def record(
             known.decision = decision
     for launch, kernels in launches:
         for index, position in enumerate(launch.positions):
-            _records[inputs[position]].kernels.update(dict.fromkeys(kernels))
+            _records[inputs[position]].kernels[launch.spec.key] = kernels
             _records[inputs[position]].fused.update(dict.fromkeys(fused_into(launch.spec, index)))
 
 
@@ -169,7 +171,7 @@ def describe(weights: Iterable[Tensor], paths: Paths) -> list[Layer]:
             Layer(
                 name=(paths.of(weight) or [decision.path if decision else layer_path("weight")])[0],
                 scheme=str(decision.scheme) if decision and decision.scheme else None,
-                kernels=list(known.kernels) if known else [],
+                kernels=list(dict.fromkeys(chain(*known.kernels.values()))) if known else [],
                 fused=list(known.fused) if known else [],
                 float_bytes=_bytes(weight),
                 packed_bytes=packed.get(id(weight), 0),
@@ -194,7 +196,8 @@ def fused_into(spec: GemmSpec, weight: int) -> list[str]:
 
     leaves = {**kinds, **{epilogue.product(index): f"y{index}" for index in output.weights}}
     epilogue.fold(output.epilogue, leaves, repr, note)
-    return list(dict.fromkeys(names + ["siblings"] * (len(spec.outputs) > 1)))
+    others = {"siblings": len(spec.outputs) > 1, "norm": spec.norm is not None, "next quantizer": spec.feeds}
+    return list(dict.fromkeys(names + [name for name, is_fused in others.items() if is_fused]))
 
 
 def _notes(known: list[_Record], paths: Paths) -> list[str]:

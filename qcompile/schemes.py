@@ -8,6 +8,10 @@ from typing import Literal, NamedTuple
 FP8_MAX = 448.0
 
 
+def _grouping(group_size: int | str | None) -> str:
+    return {None: "", "tensor": "/tensor"}.get(group_size, f"/g{group_size}")  # type: ignore[arg-type]
+
+
 class WeightFormat(NamedTuple):
     dtype: Literal["int8", "int4", "fp8"]
     group_size: int | Literal["tensor"] | None = None
@@ -31,25 +35,34 @@ class WeightFormat(NamedTuple):
         return 0 if self.dtype == "fp8" else 1 << (self.bits - 1)
 
     def __str__(self) -> str:
-        grouping = {None: "", "tensor": "/tensor"}.get(self.group_size, f"/g{self.group_size}")  # type: ignore[arg-type]
         unusual = self.symmetric == (self.dtype == "int4")
         symmetry = ("/sym" if self.symmetric else "/asym") if unusual else ""
-        return f"{self.dtype}{grouping}{symmetry}{'/centred' if self.centred else ''}"
+        return f"{self.dtype}{_grouping(self.group_size)}{symmetry}{'/centred' if self.centred else ''}"
 
 
 class InputFormat(NamedTuple):
-    """Inputs are always symmetric, with scales found at run time."""
+    """Inputs are always symmetric."""
 
     dtype: Literal["int8", "fp8"]
-    group_size: int | None = None
+    group_size: int | Literal["tensor"] | None = None
     """Consecutive K values of one row that share a scale. `None` is one scale per row."""
+
+    @property
+    def is_static(self) -> bool:
+        """Whether one scale comes with the weights, for fp8 only. Other scales are found at run time."""
+        return self.group_size == "tensor"
+
+    @property
+    def group_length(self) -> int | None:
+        """The group size, if scales change along K."""
+        return self.group_size if isinstance(self.group_size, int) else None
 
     @property
     def largest(self) -> float:
         return FP8_MAX if self.dtype == "fp8" else 127.0
 
     def __str__(self) -> str:
-        return self.dtype + (f"/g{self.group_size}" if self.group_size else "")
+        return self.dtype + _grouping(self.group_size)
 
 
 class Scheme(NamedTuple):

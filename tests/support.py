@@ -12,10 +12,12 @@ from torch.fx import GraphModule
 import qcompile
 from qcompile import numerics
 from qcompile._torch import dynamo
+from qcompile.kernels import target_for
 from qcompile.options import parse
 from qcompile.passes.fuse import fuse
 from qcompile.passes.match import match
 from qcompile.passes.normalize import normalize
+from qcompile.passes.producers import fuse_producers
 from qcompile.passes.quantize import insert_quantize_dequantize
 from qcompile.plan import Paths, plan
 
@@ -103,6 +105,7 @@ def stages(model, *inputs, options=EXACT, dynamic=False):
         )
         keep("quantize")
         fuse(graph)
+        fuse_producers(graph, lambda device: target_for(device, options.get("emulate")))
         keep("fuse")
         graphs.append(graph)
         return lambda *arguments: runnable[stage](*arguments)

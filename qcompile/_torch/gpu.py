@@ -67,29 +67,6 @@ def pretended_gpu(model: str, capability: int, multiprocessors: int, shared_memo
         yield built
 
 
-@contextmanager
-def cpu_tensors_in_triton(interpret: Callable[[Any, Sequence[int], Sequence[Any]], None]) -> Iterator[None]:
-    """Inside `pretended_gpu`: Inductor compiles CPU graphs for that GPU, and `interpret` runs the kernels."""
-    properties = DeviceProperties.create(torch.device("cuda", 0))
-    # Inductor insists on a Triton backend for the CPU. This one leaves the compiling to NVIDIA's.
-    backend = SimpleNamespace(compiler=SimpleNamespace(supports_target=lambda target: False))
-
-    def run(autotuner: Any, *arguments: Any, **_: Any) -> None:
-        config = autotuner.configs[0]
-        arguments, grid = autotuner._interpret_args_grid(arguments, config)
-        block_sizes = [config.kwargs[name] for name in autotuner.fn.arg_names[len(arguments) :]]
-        interpret(autotuner.fn, grid, [*arguments, *block_sizes])
-
-    with (
-        mock.patch.dict(triton.backends.backends, cpu=backend),
-        mock.patch("torch._inductor.runtime.triton_helpers.set_driver_to_cpu", lambda: None),
-        mock.patch.object(DeviceProperties, "create", lambda device: properties),
-        mock.patch.object(CachingAutotuner, "run", run),
-        torch._inductor.config.patch(cpu_backend="triton"),
-    ):
-        yield
-
-
 def compile_on_fake_tensors(
     function: Callable[..., Any], tensors: Sequence[torch.Tensor], device: str
 ) -> None:

@@ -104,7 +104,7 @@ class DirectCall(NamedTuple):
 
     name: str
     loader: Callable[..., Callable[..., None]]
-    loader_arguments: tuple[str, ...]
+    loader_arguments: tuple[str | None, ...]
     inputs: list[Any]
     outputs: list[tuple[tuple[Any, ...], torch.dtype]]
     sizes: list[Any]

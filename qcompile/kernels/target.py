@@ -24,6 +24,10 @@ class Target(Protocol):
     def has_fp8(self) -> bool:
         """Whether schemes with fp8 weights or inputs can run."""
 
+    @property
+    def fuses_producers(self) -> bool:
+        """Whether a spec may have a norm, feed another, or be fed."""
+
     def pack(self, weights: Sequence[QuantizedWeight], scheme: Scheme) -> list[Tensor]:
         """Lays sibling weights out for the kernels: one copy for every M, input dtype and epilogue."""
 

@@ -50,11 +50,7 @@ def cut(graph: Graph) -> list[Piece]:
     first_of_kind: dict[Hashable, list[Node]] = {}
     for span, structure in zip(spans, structures, strict=True):
         _equate_sizes(_inputs(span), first_of_kind.setdefault(structure, _inputs(span)))
-    symbols = {
-        ir.value(node).node.expr: node
-        for node in graph.find_nodes(op="placeholder")
-        if isinstance(ir.value(node), SymInt)
-    }
+    symbols = ir.symbol_inputs(graph)
     pieces = [_piece(span, structure, symbols) for span, structure in zip(spans, structures, strict=True)]
     complete = _with_common_outputs([piece for piece in pieces if piece is not None])
     return complete if len({piece.key for piece in complete}) < len(complete) == len(pieces) else []

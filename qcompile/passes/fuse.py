@@ -3,7 +3,6 @@
 import operator
 from collections import ChainMap
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import sympy
@@ -41,8 +40,7 @@ class _Linear(NamedTuple):
 
 def fuse(graph: Graph) -> None:
     order = {node: index for index, node in enumerate(graph.nodes)}
-    # Between two barriers every op is pure, so work may move freely there.
-    epochs = dict(zip(graph.nodes, accumulate(int(ir.is_barrier(node)) for node in graph.nodes), strict=True))
+    epochs = ir.epochs(graph)
     linears = {node: _Linear.of(node) for node in graph.nodes if node.target is numerics.linear}
 
     # Going backwards gives `f(a) + g(b)` to g, which runs when f's result is there already.
@@ -116,10 +114,8 @@ def _emit(
     )
 
     with graph.inserting_before(min((chain.result for chain in chains), key=order.__getitem__)):
-        tensors = [
-            _flattened(graph, node, 1 if operand.kind == "vector" else 2) for node, operand in operands
-        ]
-        x = _flattened(graph, first.x, 2)
+        tensors = [flattened(graph, node, 1 if operand.kind == "vector" else 2) for node, operand in operands]
+        x = flattened(graph, first.x, 2)
         weights = [linears[node].weight for node in products]
         fused = ir.call(graph, qlinear, x, weights, tensors, spec.key)
     for weight in weights:
@@ -163,7 +159,7 @@ def _move_before(reader: Node, node: Node) -> None:
         _move_before(node, node.all_input_nodes[0])
 
 
-def _flattened(graph: Graph, node: Node, dimensions: int) -> Node:
+def flattened(graph: Graph, node: Node, dimensions: int) -> Node:
     value = ir.value(node)
     if value.dim() == dimensions:
         return node

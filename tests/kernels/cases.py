@@ -68,10 +68,18 @@ def random_arguments(spec, m, device="cpu"):
     matrices = [(draw(n, spec.k) + 0.1) * draw(n, 1).mul(0.3).exp() / spec.k**0.5 for n in spec.widths]
     operands = {}
     for output in spec.outputs:
-        for index in spec.operands_of(output):
+        for index in spec.operands_of(output.epilogue):
             kind, dtype = spec.operands[index]
             operands[index] = draw(*([m] if kind == "matrix" else []), spec.width(output)).to(dtype)
+    for index in spec.operands_of(spec.norm) if spec.norm is not None else []:
+        operands[index] = (1 + draw(spec.k) / 4).to(spec.operands[index].dtype)
+    if spec.feeds and spec.feeds.inputs.is_static:
+        operands[len(spec.operands) - 1] = torch.tensor([0.01], device=device)
     weights = [numerics.quantize_weight(matrix, spec.scheme.weights) for matrix in matrices]
+    if spec.scheme.inputs and spec.scheme.inputs.is_static:
+        # Each sibling has its own, and even the largest clips a few inputs.
+        scales = torch.linspace(0.007, 0.005, len(weights), device=device)[:, None]
+        weights = [weight._replace(input_scale=scale) for weight, scale in zip(weights, scales, strict=True)]
     return x, weights, [operands[index] for index in range(len(operands))]
 
 

@@ -21,6 +21,7 @@ class CppTarget:
     isa: Isa
     is_gpu = False
     has_fp8 = True
+    fuses_producers = False
 
     @property
     def name(self) -> str:

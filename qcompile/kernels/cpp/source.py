@@ -52,7 +52,7 @@ def render(spec: GemmSpec, isa: Isa) -> str:
         statements, result = epilogue.statements(
             output.epilogue, lambda op: op.cpp, lambda value: f"splat({_literal(value)})"
         )
-        operands = spec.operands_of(output)
+        operands = spec.operands_of(output.epilogue)
         outputs.append(
             {"weights": output.weights, "operands": operands, "statements": statements, "result": result}
         )
@@ -86,7 +86,7 @@ def _constants(scheme: Scheme, isa: Isa) -> dict[str, bool | int | float]:
         "CENTRED": weights.centred,
         "QUANTIZED_INPUTS": inputs is not None,
         "FP8_INPUTS": inputs is not None and inputs.dtype == "fp8",
-        "INPUT_GROUP": (inputs.group_size or 0) if inputs else 0,
+        "INPUT_GROUP": (inputs.group_length or 0) if inputs else 0,
         "INVERSE_OF_LARGEST_INPUT": 1 / inputs.largest if inputs else 1.0,
         "SMALLEST_SCALE": SMALLEST_SCALE,
     }

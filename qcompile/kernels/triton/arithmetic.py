@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
+from typing import NamedTuple
 
 import torch
 
@@ -10,6 +12,27 @@ from qcompile.kernels.triton.devices import Gpu
 from qcompile.kernels.triton.layout import BLOCK_K, Layout
 
 _LONGEST_INT32_SUM = 2**31 // (255 * 127)
+
+
+class PreparedInput(NamedTuple):
+    """The one buffer that holds an input as the main loop reads it.
+
+    It has the shape [M, length], but is laid out as the values [M, values] and then each section
+    [words, M], in words of 32 bits.
+    """
+
+    dtype: torch.dtype
+    values: int
+    sections: dict[str, int]
+
+    def start(self, section: str | None) -> int:
+        """The elements before the section, for each input row."""
+        before = takewhile(lambda name: name != section, self.sections)
+        return self.values + sum(self.sections[name] for name in before) * 4 // self.dtype.itemsize
+
+    @property
+    def length(self) -> int:
+        return self.start(None)
 
 
 @dataclass(frozen=True)
@@ -43,7 +66,7 @@ class Arithmetic:
 
     @property
     def prepares_input(self) -> bool:
-        """Whether a first kernel quantizes the input, splits it into terms, or aligns its rows."""
+        """Whether the main loop reads the input quantized, split into terms, or with its rows aligned."""
         return self.operand_dtype != self.spec.input_dtype or self.terms > 1 or self.spec.k % 16 != 0
 
     @property
@@ -66,7 +89,7 @@ class Arithmetic:
 
     @property
     def scales_sums_by_input(self) -> bool:
-        return bool(self.spec.scheme.inputs and self.spec.scheme.inputs.group_size)
+        return bool(self.spec.scheme.inputs and self.spec.scheme.inputs.group_length)
 
     @property
     def corrects_zero_point(self) -> bool:
@@ -77,25 +100,48 @@ class Arithmetic:
     def sums_each_dot(self) -> bool:
         """Whether every `tl.dot` starts from zero, and ordinary arithmetic adds it to the fp32 total."""
         overflows = self.operand_dtype == torch.int8 and self.spec.k > _LONGEST_INT32_SUM
-        return (
-            self.scales_sums_by_weight or self.scales_sums_by_input or self.corrects_zero_point or overflows
+        # Hopper adds fp8 products with about 14 bits, which will do for one block and no more.
+        loses_bits = self.operand_dtype == torch.float8_e4m3fn
+        is_scaled = self.scales_sums_by_weight or self.scales_sums_by_input or self.corrects_zero_point
+        return is_scaled or overflows or loses_bits
+
+    @property
+    def leaves_registers_in_use(self) -> bool:
+        """Whether unpacked weights on the left of a dot are still being read when the loop goes on."""
+        return self.gpu.has_wgmma and self.layout.in_words and not self.sums_each_dot
+
+    @cached_property
+    def fed(self) -> "Arithmetic | None":
+        """Stands for the GEMM that this one feeds, as far as its input goes."""
+        if not self.spec.feeds:
+            return None
+        (output,) = self.spec.outputs
+        return Arithmetic(
+            GemmSpec(self.spec.feeds, self.spec.width(output), (), output.dtype, (), ()), self.gpu
         )
 
     @property
-    def input_buffers(self) -> dict[str, tuple[torch.dtype, int]]:
-        """What the first kernel writes: each buffer's dtype, and its values for one input row.
+    def results(self) -> list[tuple[int, torch.dtype]]:
+        """The width and dtype of each tensor that the kernels hand back."""
+        if self.fed:
+            return [(self.fed.prepared.length, self.fed.operand_dtype)]
+        return [(self.spec.width(output), output.dtype) for output in self.spec.outputs]
 
-        `x_values` is [M, values]. The others are [values, M], with M padded so that loads need no mask.
-        """
+    def empty_results(self, x: torch.Tensor) -> list[torch.Tensor]:
+        return [x.new_empty((x.shape[0], width), dtype=dtype) for width, dtype in self.results]
+
+    @property
+    def input_stride(self) -> int:
+        """Of the rows that the main loop reads."""
+        return self.layout.padded_k if self.prepares_input else self.spec.k
+
+    @property
+    def prepared(self) -> PreparedInput:
         weights, inputs = self.spec.scheme
         k = self.layout.padded_k
-        buffers = {}
-        if self.prepares_input:
-            buffers["x_values"] = self.operand_dtype, self.terms * k
-        if inputs:
-            buffers["x_scale"] = torch.float32, k // (inputs.group_size or k)
-        if self.corrects_zero_point:
-            buffers["x_sum"] = torch.int32, k // self.depth
-        if weights.centred:
-            buffers["x_dot_mean"] = torch.float32, 1
-        return buffers
+        sections = {
+            "scale": k // (inputs.group_length or k) if inputs and not inputs.is_static else 0,
+            "sum": k // self.depth if self.corrects_zero_point else 0,
+            "dot_mean": int(weights.centred),
+        }
+        return PreparedInput(self.operand_dtype, self.terms * k, sections)

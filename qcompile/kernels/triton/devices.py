@@ -26,6 +26,11 @@ class Gpu(NamedTuple):
     def has_wgmma(self) -> bool:
         return self.capability == 90
 
+    @property
+    def overlaps_launches(self) -> bool:
+        """Whether it has programmatic dependent launch."""
+        return self.capability >= 90
+
 
 EMULATED = {
     gpu.architecture: gpu

@@ -61,6 +61,9 @@ def _interpreting(function: Any, builder: InterpreterBuilder) -> Iterator[None]:
         # Triton patches the modules that a function can see: kernels see `tl`, its own library `tl.core`.
         for viewer in (function, tl.sigmoid):
             undo.callback(interpreter._patch_lang(viewer.fn).restore)
+        # Kernels run one after another here, so none has to wait.
+        for name in ("gdc_wait", "gdc_launch_dependents"):
+            undo.enter_context(mock.patch.object(tl.extra.cuda, name, lambda: None))
         # Triton 3.6 calls `int` on a one-element array, which NumPy 2.4 refuses.
         undo.enter_context(mock.patch.object(tl.tensor, "__index__", lambda x: int(x.handle.data.item())))
         yield
@@ -100,9 +103,9 @@ class _Builder(InterpreterBuilder):
         super().__init__()
         self._extents = [(tensor.data_ptr(), tensor.data_ptr() + _span(tensor)) for tensor in tensors]
 
-    def create_masked_load(self, pointers: TensorHandle, mask: TensorHandle, *rest: Any) -> TensorHandle:
+    def create_masked_load(self, pointers: TensorHandle, mask: TensorHandle, *rest: Any, **named: Any) -> Any:
         self._check_addresses(pointers, mask)
-        return super().create_masked_load(pointers, mask, *rest)
+        return super().create_masked_load(pointers, mask, *rest, **named)
 
     def create_masked_store(
         self, pointers: TensorHandle, value: TensorHandle, mask: TensorHandle, *rest: Any
@@ -139,6 +142,8 @@ class _Builder(InterpreterBuilder):
     def create_inline_asm(
         self, text: str, constraints: str, inputs: list[TensorHandle], types: list[Any], pure: bool, pack: int
     ) -> Any:
+        if not pure:  # A prefetch, or a wait, which gives zero.
+            return SimpleNamespace(get_result=lambda index: TensorHandle(np.zeros(1, np.int32), tl.int32))
         if pack != 1 or any(dtype.scalar != tl.int32 for dtype in types):
             raise NotImplementedError("Inline PTX is emulated only on int32 values, one at a time.")
         results = ptx_interpreter.execute(text, [value.data.view(np.uint32) for value in inputs], len(types))

@@ -1,96 +1,100 @@
-"""Runs a spec's kernels for any M, known or symbolic."""
+"""Runs a family's kernels on tensors."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from qcompile.gemm import GemmSpec
-from qcompile.kernels.triton import codegen, tiles
+from qcompile.kernels.triton import codegen, offline, tiles
 from qcompile.kernels.triton.arithmetic import Arithmetic
-from qcompile.kernels.triton.codegen import Kernel
+from qcompile.kernels.triton.codegen import Descriptor, Kernel
 from qcompile.kernels.triton.devices import Gpu
-from qcompile.kernels.triton.layout import LARGEST_BLOCK_M, ceil_div, round_up
+from qcompile.kernels.triton.tiles import Family
 
-Launcher = Callable[[Kernel, tuple[Any, ...], list[Any]], None]
-"""Runs a kernel over a grid, with arguments."""
+Launcher = Callable[[Kernel, tuple[int, int, int]], Callable[..., None]]
+"""Gives the function that runs a kernel over a grid."""
 
 
 class Plan(NamedTuple):
-    """Every kernel that a spec may need."""
+    """The kernels that compute `gemm.qlinear` for the M of one family, in the order that they run."""
 
     arithmetic: Arithmetic
-    input_kernel: Kernel | None
-    families: dict[tiles.Family, list[Kernel]]
-
-    def kernels(self) -> Iterator[Kernel]:
-        if self.input_kernel:
-            yield self.input_kernel
-        for kernels in self.families.values():
-            yield from kernels
+    family: Family
+    kernels: list[Kernel]
 
 
-@cache
-def plan_for(spec: GemmSpec, gpu: Gpu, inline_ptx: bool = True) -> Plan:
-    return plan_with(spec, gpu, tiles.families(Arithmetic(spec, gpu)), inline_ptx)
-
-
-def plan_with(spec: GemmSpec, gpu: Gpu, families: Sequence[tiles.Family], inline_ptx: bool = True) -> Plan:
+def plan_for(spec: GemmSpec, gpu: Gpu, family: Family, inline_ptx: bool = True) -> Plan:
     arithmetic = Arithmetic(spec, gpu)
-    return Plan(
-        arithmetic,
-        codegen.input_kernel(arithmetic) if arithmetic.prepares_input else None,
-        {family: codegen.gemm_kernels(arithmetic, family, inline_ptx) for family in families},
-    )
+    if not inline_ptx:
+        family = family._replace(tile=tiles.plain(arithmetic, family.most_rows))
+    return Plan(arithmetic, family, codegen.kernels(arithmetic, family, inline_ptx))
+
+
+def all_plans(spec: GemmSpec, gpu: Gpu, inline_ptx: bool = True) -> list[Plan]:
+    return [plan_for(spec, gpu, family, inline_ptx) for family in tiles.families(Arithmetic(spec, gpu))]
+
+
+def bind(plan: Plan, m: int, launcher: Launcher) -> Callable[..., None]:
+    """A function of x, the packed tensors, the operands and the outputs, all contiguous and aligned.
+
+    It runs on every call of a model, so all that can be worked out from M alone is worked out here.
+    """
+    arithmetic = plan.arithmetic
+    spec, layout = arithmetic.spec, arithmetic.layout
+    used = {name: dtype for kernel in plan.kernels for name, dtype in kernel.tensors}
+    names = ["source" if "source" in used else "x", *layout.dtypes]
+    names += [f"t{index}" for index in range(len(spec.operands))]
+    names += ["fed"] if spec.feeds else [f"out{index}" for index in range(len(spec.outputs))]
+    lengths = {
+        "x": arithmetic.prepared.length,
+        "partials": plan.family.tile.splits * layout.rows,
+        "out0": spec.width(spec.outputs[0]),
+    }
+    scratch = {name: (m * lengths[name], dtype) for name, dtype in used.items() if name not in names}
+    names += scratch
+    descriptors = []
+    for descriptor in (descriptor for kernel in plan.kernels for descriptor in kernel.descriptors):
+        descriptors.append((_describing(descriptor, m), names.index(descriptor.base)))
+        names.append(descriptor.name)
+    launches = [
+        (launcher(kernel, kernel.grid.at(m)), itemgetter(*map(names.index, kernel.parameters)))
+        for kernel in plan.kernels
+    ]
+
+    def run(*tensors: Tensor) -> None:
+        values: list[Any] = list(tensors)
+        for size, dtype in scratch.values():
+            values.append(tensors[0].new_empty(size, dtype=dtype))
+        for describe, base in descriptors:
+            values.append(describe(values[base]))
+        for launch, pick in launches:
+            launch(*pick(values), m)
+
+    return run
 
 
 def run(
-    plan: Plan, x: Tensor, packed: list[Tensor], operands: list[Tensor], launcher: Launcher
+    plan: Plan, x: Tensor, packed: Sequence[Tensor], operands: Sequence[Tensor], launcher: Launcher
 ) -> list[Tensor]:
-    """Computes `gemm.qlinear` without a branch on M, which would cost a graph for each family.
-
-    Every family that a symbolic M may fall in is launched, all but one of them over an empty grid.
-    """
-    arithmetic = plan.arithmetic
-    m = x.shape[0]
-    outputs = arithmetic.spec.empty_outputs(x)
-    tensors = {"x": x.contiguous(), **dict(zip(arithmetic.layout.dtypes, packed, strict=True))}
-    tensors |= {f"t{index}": operand.contiguous() for index, operand in enumerate(operands)}
-    tensors |= {f"out{index}": output for index, output in enumerate(outputs)}
-    for name, (dtype, values) in arithmetic.input_buffers.items():
-        rows = m if name == "x_values" else round_up(m, LARGEST_BLOCK_M)
-        tensors[name] = x.new_empty(rows * values, dtype=dtype)
-
-    def launch(kernel: Kernel, *grid: Any) -> None:
-        if not statically_known_true(grid[0] == 0):
-            launcher(kernel, grid, [*(tensors[name] for name, _ in kernel.tensors), m])
-
-    if plan.input_kernel:
-        launch(plan.input_kernel, m)
-    served = 0
-    for (most_rows, tile), (gemm, *reductions) in plan.families.items():
-        chosen = _is_positive(m - served) * (_is_positive(most_rows + 1 - m) if most_rows else 1)
-        columns = sum(tiles.column_tiles(arithmetic, tile))
-        programs = chosen * columns * ceil_div(m, tile.block_m)
-        if most_rows and reductions and not statically_known_true(programs == 0):
-            shape = tile.splits, most_rows, columns * tile.block_n
-            tensors["partials"] = x.new_empty(shape, dtype=torch.float32)
-        launch(gemm, programs, tile.splits)
-        for reduction in reductions:
-            launch(reduction, programs)
-        served = most_rows or served
+    outputs = plan.arithmetic.empty_results(x)
+    if len(x):
+        bind(plan, len(x), launcher)(x.contiguous(), *packed, *map(Tensor.contiguous, operands), *outputs)
     return outputs
 
 
-def launch_now(kernel: Kernel, grid: tuple[Any, ...], arguments: list[Any]) -> None:
-    """The launcher for CUDA tensors. Triton uses the current device, whichever holds them."""
-    with torch.cuda.device(arguments[0].device):
-        kernel.function[grid](*arguments, num_warps=kernel.warps, num_stages=kernel.stages)
+def on_gpu(gpu: Gpu, device: torch.device) -> Launcher:
+    """The device has to be the current one."""
+    return lambda kernel, grid: offline.compile_for(kernel, gpu, device)[grid]
 
 
-def _is_positive(size: Any) -> Any:
-    """1 or 0, with no guard on a symbolic size."""
-    return torch.sym_max(0, torch.sym_min(1, size))
+def _describing(descriptor: Descriptor, m: int) -> Callable[[Tensor], TensorDescriptor]:
+    first, *rest = descriptor.shape
+    shape = [first * m if descriptor.per_row else first, *rest]
+    return partial(
+        TensorDescriptor, shape=shape, strides=list(descriptor.strides), block_shape=list(descriptor.block)
+    )

@@ -8,14 +8,11 @@ import torch
 from torch import Tensor
 
 from qcompile.kernels.triton.devices import Gpu
-from qcompile.numerics import QuantizedWeight
+from qcompile.numerics import QuantizedWeight, given_input_scale
 from qcompile.schemes import Scheme
 
 BLOCK_K = 128
 """The K values that one turn of a main loop takes. K is padded to a multiple."""
-
-LARGEST_BLOCK_M = 256
-LARGEST_BLOCK_N = 128
 
 ROW_ALIGNMENT = 16
 """Each sibling starts at a multiple of this many rows, which keeps loads of its scales wide."""
@@ -39,6 +36,7 @@ class Layout:
     - `channel_scale` [rows], fp32: the rest of the scale. For grouped formats it is the power of two that
       puts the row's largest group scale in [1, 2), where fp16 neither overflows nor runs out of bits.
     - `column_scale` and `mean` [padded_k], fp32, for centred formats only.
+    - `input_scale` [1], fp32, for static inputs only. It is a factor of `channel_scale` too.
     """
 
     scheme: Scheme
@@ -61,15 +59,13 @@ class Layout:
 
     @property
     def rows(self) -> int:
-        """Enough that loads need no mask: a sibling's last tile may run on into the next, or into padding."""
-        siblings = zip(self.starts, self.widths, strict=True)
-        return max(start + round_up(n, LARGEST_BLOCK_N) for start, n in siblings)
+        return sum(round_up(n, ROW_ALIGNMENT) for n in self.widths)
 
     @property
     def uniform_depth(self) -> int:
         """The longest stretch of a block over which no scale changes."""
         weights, inputs = self.scheme
-        return min(BLOCK_K, weights.group_length or BLOCK_K, (inputs and inputs.group_size) or BLOCK_K)
+        return min(BLOCK_K, weights.group_length or BLOCK_K, (inputs and inputs.group_length) or BLOCK_K)
 
     @property
     def slab_depth(self) -> int:
@@ -107,10 +103,11 @@ class Layout:
     @property
     def dtypes(self) -> dict[str, torch.dtype]:
         """The packed tensors, in order, by the names that kernels give them."""
-        weights = self.scheme.weights
+        weights, inputs = self.scheme
         byte = torch.float8_e4m3fn if weights.dtype == "fp8" else torch.int8
         dtypes = {"codes": torch.int32 if self.in_words else byte, "groups": torch.int32}
         floats = ["channel_scale", "column_scale", "mean"] if weights.centred else ["channel_scale"]
+        floats += ["input_scale"] if inputs and inputs.is_static else []
         return dtypes | dict.fromkeys(floats, torch.float32)
 
 
@@ -123,6 +120,7 @@ def pack(weights: Sequence[QuantizedWeight], scheme: Scheme, gpu: Gpu) -> list[T
         "channel_scale": (layout.rows,),
         "column_scale": (layout.padded_k,),
         "mean": (layout.padded_k,),
+        "input_scale": (1,),
     }
     device = weights[0].codes.device
     packed = {
@@ -137,6 +135,10 @@ def pack(weights: Sequence[QuantizedWeight], scheme: Scheme, gpu: Gpu) -> list[T
         if weight.column_scale is not None and weight.mean is not None:
             packed["column_scale"][: layout.k] = weight.column_scale
             packed["mean"][: layout.k] = weight.mean
+    if "input_scale" in packed:
+        input_scale = given_input_scale(weights)
+        assert input_scale is not None
+        packed["channel_scale"] *= packed["input_scale"].copy_(input_scale)
     return list(packed.values())
 
 

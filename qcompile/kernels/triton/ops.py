@@ -1,60 +1,42 @@
-"""The torch operators that lowered graphs call."""
+"""The operator that lowered graphs call, and what Inductor's wrapper calls in its place."""
 
+import hashlib
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qcompile.gemm import spec_for
-from qcompile.kernels.triton import launch, offline
-from qcompile.kernels.triton.codegen import Kernel
-from qcompile.kernels.triton.devices import EMULATED, Gpu, gpu_at
-from qcompile.kernels.triton.interpreter import interpret
+from qcompile._torch import inductor
+from qcompile.kernels.triton.dispatch import dispatcher_for
 
 
-@torch.library.triton_op("qcompile::triton_gemm", mutates_args=())
+@torch.library.custom_op("qcompile::triton_gemm", mutates_args=())
 def triton_gemm(
-    x: Tensor, packed: list[Tensor], operands: list[Tensor], key: str, inline_ptx: bool
+    x: Tensor, packed: list[Tensor], operands: list[Tensor], key: str, emulate: str | None
 ) -> list[Tensor]:
-    """Inductor traces through this, and launches the kernels from its own wrapper."""
-    plan = launch.plan_for(spec_for(key), gpu_at(x.device), inline_ptx)
-    return launch.run(plan, x, packed, operands, _launch_traceably)
+    dispatcher = dispatcher_for(key, str(x.device), emulate)
+    outputs = dispatcher.arithmetic.empty_results(x)
+    inputs = [tensor.contiguous() for tensor in (x, *packed, *operands)]
+    # Triton launches on the current device, whichever holds the tensors. An index of -1 changes nothing.
+    with torch.cuda.device(x.get_device()):
+        dispatcher(*inputs, *outputs, len(x))
+    return outputs
 
 
-@triton_gemm.register_kernel("cuda")
-def _eagerly(
-    x: Tensor, packed: list[Tensor], operands: list[Tensor], key: str, inline_ptx: bool
-) -> list[Tensor]:
-    plan = launch.plan_for(spec_for(key), gpu_at(x.device), inline_ptx)
-    return launch.run(plan, x, packed, operands, launch.launch_now)
+@triton_gemm.register_fake
+def _(x: Tensor, packed: list[Tensor], operands: list[Tensor], key: str, emulate: str | None) -> list[Tensor]:
+    return dispatcher_for(key, str(x.device), emulate).arithmetic.empty_results(x)
 
 
-def _launch_traceably(kernel: Kernel, grid: tuple[Any, ...], arguments: list[Any]) -> None:
-    traceable = torch.library.wrap_triton(kernel.function)
-    traceable[grid](*arguments, num_warps=kernel.warps, num_stages=kernel.stages)
-
-
-@torch.library.custom_op("qcompile::emulated_gemm", mutates_args=(), device_types="cpu")
-def emulated_gemm(
-    x: Tensor, packed: list[Tensor], operands: list[Tensor], key: str, architecture: str
-) -> list[Tensor]:
-    """Opaque to Inductor, which compiles the rest of the graph for the CPU."""
-    gpu = EMULATED[architecture]
-    return launch.run(launch.plan_for(spec_for(key), gpu), x, packed, operands, emulator(gpu))
-
-
-@emulated_gemm.register_fake
-def _shapes(
-    x: Tensor, packed: list[Tensor], operands: list[Tensor], key: str, architecture: str
-) -> list[Tensor]:
-    return spec_for(key).empty_outputs(x)
-
-
-def emulator(gpu: Gpu) -> launch.Launcher:
-    """Compiles each kernel for `gpu`, as the interpreter accepts much that a GPU cannot run."""
-
-    def emulate(kernel: Kernel, grid: tuple[Any, ...], arguments: list[Any]) -> None:
-        offline.compile_for(kernel, gpu)
-        interpret(kernel.function, grid, arguments)
-
-    return emulate
+@inductor.lowers_to_direct_call(torch.ops.qcompile.triton_gemm.default)
+def _(x: Any, packed: list[Any], operands: list[Any], key: str, emulate: str | None) -> inductor.DirectCall:
+    rows = x.get_size()[0]
+    arguments = key, str(x.get_device()), emulate
+    return inductor.DirectCall(
+        name=f"qcompile_triton_{hashlib.sha256(repr(arguments).encode()).hexdigest()[:10]}",
+        loader=dispatcher_for,
+        loader_arguments=arguments,
+        inputs=[x, *packed, *operands],
+        outputs=[((rows, width), dtype) for width, dtype in dispatcher_for(*arguments).arithmetic.results],
+        sizes=[rows],
+    )

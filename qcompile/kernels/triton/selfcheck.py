@@ -5,7 +5,6 @@ Triton's cache, so each is reached once per GPU model, Triton version and kernel
 """
 
 import hashlib
-from functools import cache
 from pathlib import Path
 
 import torch
@@ -14,29 +13,26 @@ from triton.runtime.cache import get_cache_manager
 
 from qcompile import epilogue, numerics
 from qcompile.gemm import GemmSpec, Output, qlinear
-from qcompile.kernels.triton import launch, layout, tiles
-from qcompile.kernels.triton.arithmetic import Arithmetic
+from qcompile.kernels.triton import launch, layout
 from qcompile.kernels.triton.devices import Gpu
+from qcompile.kernels.triton.tiles import Family, Tile
+from qcompile.schemes import FP8_MAX
 
-_WIDTH = layout.LARGEST_BLOCK_N + 16
-_DEPTH = 9 * layout.BLOCK_K
-"""More blocks than a pipeline has stages, even when split in two, and more than one of the longest groups."""
+_FEWEST_BLOCKS = 9
+"""More than one of the longest groups."""
 
 _TOLERANCE = 0.02
 """Of the result's RMS. Weights rounded to bf16 come to under half of it, and one misplaced weight to more."""
 
 
-@cache
-def may_use_inline_ptx(spec: GemmSpec, gpu: Gpu, device: torch.device, launcher: launch.Launcher) -> bool:
+def may_use_inline_ptx(
+    spec: GemmSpec, gpu: Gpu, family: Family, device: torch.device, launcher: launch.Launcher
+) -> bool:
     """Whether the fast kernels are right here. Raises if the plain ones that replace them are wrong too."""
-    sample = _sample_of(spec)
-    families = [
-        tiles.Family(most_rows, tile._replace(splits=min(tile.splits, 2)))
-        for most_rows, tile in tiles.families(Arithmetic(spec, gpu))
-    ]
+    tile = family.tile._replace(splits=min(family.tile.splits, 2))
     for inline_ptx in (True, False):
-        plans = (launch.plan_with(sample, gpu, [family], inline_ptx) for family in families)
-        if all(_verdict(plan, device, launcher) for plan in plans):
+        plan = launch.plan_for(_sample_of(spec, tile), gpu, family._replace(tile=tile), inline_ptx)
+        if _verdict(plan, device, launcher):
             return inline_ptx
     raise RuntimeError(
         f"qcompile's {spec.scheme} kernels give wrong results on {gpu.model} with Triton "
@@ -44,16 +40,18 @@ def may_use_inline_ptx(spec: GemmSpec, gpu: Gpu, device: torch.device, launcher:
     )
 
 
-def _sample_of(spec: GemmSpec) -> GemmSpec:
-    """A small spec with the same main loop."""
+def _sample_of(spec: GemmSpec, tile: Tile) -> GemmSpec:
+    """A small spec with the same main loop, which takes more turns than the pipeline has stages."""
     count = max(len(output.weights) for output in spec.outputs)
     result = epilogue.product(0) if count == 1 else epilogue.call("sub", *map(epilogue.product, range(2)))
     output = Output(tuple(range(count)), result, torch.float32)
-    return GemmSpec(spec.scheme, _DEPTH, (_WIDTH,) * count, spec.input_dtype, (), (output,))
+    turns = max(tile.splits * (tile.stages + 1), layout.ceil_div(_FEWEST_BLOCKS, tile.blocks_per_turn))
+    k, width = turns * tile.blocks_per_turn * layout.BLOCK_K, tile.block_n + layout.ROW_ALIGNMENT
+    return GemmSpec(spec.scheme, k, (width,) * count, spec.input_dtype, (), (output,))
 
 
 def _verdict(plan: launch.Plan, device: torch.device, launcher: launch.Launcher) -> bool:
-    identity = repr((plan.arithmetic.gpu, triton.__version__, list(plan.kernels())))
+    identity = repr((plan.arithmetic.gpu, triton.__version__, plan.kernels))
     store = get_cache_manager(hashlib.sha256(identity.encode()).hexdigest())
     if path := store.get_file("qcompile-verdict"):
         return Path(path).read_text() == "right"
@@ -64,7 +62,7 @@ def _verdict(plan: launch.Plan, device: torch.device, launcher: launch.Launcher)
 
 def _matches_specification(plan: launch.Plan, device: torch.device, launcher: launch.Launcher) -> bool:
     spec = plan.arithmetic.spec
-    ((most_rows, tile),) = plan.families
+    most_rows, tile = plan.family
     generator = torch.Generator().manual_seed(0)
 
     def draw(rows: int) -> torch.Tensor:
@@ -72,6 +70,8 @@ def _matches_specification(plan: launch.Plan, device: torch.device, launcher: la
 
     x = draw(min(tile.block_m + 1, most_rows or tile.block_m + 1)).to(spec.input_dtype)
     weights = [numerics.quantize_weight(draw(n), spec.scheme.weights) for n in spec.widths]
+    if spec.scheme.inputs and spec.scheme.inputs.is_static:
+        weights = [weight._replace(input_scale=x.float().abs().max()[None] / FP8_MAX) for weight in weights]
     packed = [tensor.to(device) for tensor in layout.pack(weights, spec.scheme, plan.arithmetic.gpu)]
     (actual,) = launch.run(plan, x.to(device), packed, [], launcher)
     (expected,) = qlinear(x, weights, [], spec.key)

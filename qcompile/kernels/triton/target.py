@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from qcompile.gemm import GemmSpec
-from qcompile.kernels.triton import launch, layout, offline, selfcheck
+from qcompile.kernels.triton import launch, layout, offline
 from qcompile.kernels.triton.devices import EMULATED, Gpu, gpu_at
+from qcompile.kernels.triton.dispatch import Dispatcher, dispatcher_for
 from qcompile.numerics import QuantizedWeight
 from qcompile.schemes import Scheme
 
@@ -32,38 +33,34 @@ class TritonTarget:
     def has_fp8(self) -> bool:
         return self.gpu.has_fp8
 
+    @property
+    def fuses_producers(self) -> bool:
+        return True
+
     def pack(self, weights: Sequence[QuantizedWeight], scheme: Scheme) -> list[Tensor]:
         return layout.pack(weights, scheme, self.gpu)
 
     def prepare(self, spec: GemmSpec) -> list[str]:
-        note = "" if self._uses_inline_ptx(spec) else " (without inline PTX, which failed its self-check)"
-        return list(dict.fromkeys(kernel.name + note for kernel in self._plan(spec).kernels()))
+        return self._dispatcher(spec).kernel_names
 
     def sources(self, spec: GemmSpec) -> dict[str, str]:
+        plans = launch.all_plans(spec, self.gpu)
         files = {}
-        for index, kernel in enumerate(self._plan(spec).kernels()):
+        for index, kernel in enumerate(dict.fromkeys(kernel for plan in plans for kernel in plan.kernels)):
             files[f"{index}_{kernel.name}.py"] = kernel.source
             files[f"{index}_{kernel.name}.ptx"] = offline.compile_for(kernel, self.gpu).asm["ptx"]
         return files
 
     def emit(self, graph: Graph, x: Node, packed: list[Node], operands: list[Node], spec: GemmSpec) -> Node:
-        arguments = x, packed, operands, spec.key
-        if self._is_emulated:
-            return graph.call_function(torch.ops.qcompile.emulated_gemm.default, (*arguments, self.name))
-        inline_ptx = self._uses_inline_ptx(spec)
-        return graph.call_function(torch.ops.qcompile.triton_gemm.default, (*arguments, inline_ptx))
+        arguments = x, packed, operands, spec.key, self._emulate
+        return graph.call_function(torch.ops.qcompile.triton_gemm.default, arguments)
 
     @property
-    def _is_emulated(self) -> bool:
-        return self.device.type == "cpu"
+    def _emulate(self) -> str | None:
+        return self.name if self.device.type == "cpu" else None
 
-    def _uses_inline_ptx(self, spec: GemmSpec) -> bool:
-        return self._is_emulated or selfcheck.may_use_inline_ptx(
-            spec, self.gpu, self.device, launch.launch_now
-        )
-
-    def _plan(self, spec: GemmSpec) -> launch.Plan:
-        return launch.plan_for(spec, self.gpu, self._uses_inline_ptx(spec))
+    def _dispatcher(self, spec: GemmSpec) -> Dispatcher:
+        return dispatcher_for(spec.key, str(self.device), self._emulate)
 
 
 def target_for(device: torch.device, emulate: str | None) -> TritonTarget:

@@ -2,24 +2,24 @@
 
 import json
 import re
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
-
-from qcompile.gemm import FLOAT_DTYPES, GemmSpec
+from qcompile.gemm import GemmSpec
 from qcompile.kernels.triton.arithmetic import Arithmetic
 from qcompile.kernels.triton.devices import Gpu
-from qcompile.kernels.triton.layout import BLOCK_K, LARGEST_BLOCK_M, LARGEST_BLOCK_N, ceil_div
+from qcompile.kernels.triton.layout import BLOCK_K, ceil_div
 
-ROW_LIMITS = (16, 64, 256, None)
+ROW_LIMITS = (16, 32, 64, 128, 256, 512, 1024, None)
 """The largest M of each family. The last has no limit."""
 
-MOST_ROWS_TO_SPLIT = 64
+TYPICAL_LARGE_M = 2048
+
+MOST_ROWS_TO_SPLIT = 256
 """Bounds the scratch for partial sums."""
 
-_TYPICAL_LARGE_M = 512
 _REGISTERS_FOR_TILES = 176
 """Of a thread's 255. Addresses and temporaries take the rest: at 192, loops for fp32 inputs spill."""
 
@@ -28,13 +28,27 @@ _MOST_SPLITS = 8
 
 
 class Tile(NamedTuple):
-    """`block_n` counts weight rows, half from each weight of a gated pair. `splits` programs share K."""
-
     block_m: int
     block_n: int
+    """Weight rows, half from each weight of a gated pair."""
     warps: int
     stages: int
     splits: int = 1
+    """The programs that share K."""
+    unroll: int = 1
+    folds: int = 1
+    """The blocks of K that one dot takes from each weight row, so that a narrow tile fills it."""
+    halves: int = 1
+    """With 2, each half of the weight rows has its own dots, which need half the temporary sums."""
+    weights_left: bool = True
+    tma: int = 0
+    """The operands that TMA loads: 1 is the inputs, and 2 the weights as well."""
+    prefetch: int = 0
+    """The slabs of weights to fetch while the kernel before this one ends."""
+
+    @property
+    def blocks_per_turn(self) -> int:
+        return self.unroll * self.folds
 
 
 class Family(NamedTuple):
@@ -44,29 +58,64 @@ class Family(NamedTuple):
     tile: Tile
 
 
+# Largest first. wgmma wants 64 rows on the left for every four warps.
+_HOPPER_UNPACKING = [
+    Tile(256, 128, 8, 3, tma=1),
+    Tile(128, 128, 8, 4, tma=1),
+    Tile(128, 64, 4, 4, tma=1),
+    Tile(64, 128, 4, 4, tma=1, prefetch=2),
+    Tile(64, 64, 4, 5, tma=1, prefetch=2),
+    Tile(32, 128, 4, 4, prefetch=2),
+    Tile(32, 64, 4, 5, prefetch=2),
+    Tile(16, 128, 4, 4, prefetch=2),
+    Tile(16, 64, 4, 6, prefetch=2),
+]
+_HOPPER_BYTES = [
+    Tile(128, 128, 8, 3, halves=2, weights_left=False, tma=1),
+    Tile(64, 128, 4, 4, weights_left=False, tma=1),
+    Tile(64, 64, 4, 5, weights_left=False, prefetch=2),
+    Tile(32, 128, 4, 4, prefetch=2),
+    Tile(32, 64, 4, 6, prefetch=2),
+    Tile(16, 128, 4, 4, prefetch=2),
+    Tile(16, 64, 4, 6, prefetch=2),
+]
+_OTHER_GPUS = [
+    Tile(block_m, block_n, warps, 4)
+    for block_m in (128, 64, 32, 16)
+    for block_n, warps in ((128, 4 if block_m == 16 else 8), (64, 4))
+]
+
+
 def families(arithmetic: Arithmetic) -> list[Family]:
-    """In order of M. Neighbours with one tile are merged, to save a compilation and an empty launch."""
-    measured = _table(table_path(arithmetic.gpu)).get(table_key(arithmetic.spec), {})
-    tiles = [
-        Tile(**measured[str(limit)]) if str(limit) in measured else by_rule(arithmetic, limit)
-        for limit in ROW_LIMITS
-    ]
+    """In order of M. Neighbours with one tile are merged, to save a compilation."""
+    tiles = [tile_for(arithmetic, limit) for limit in ROW_LIMITS]
     neighbours = zip(ROW_LIMITS, tiles, [*tiles[1:], None], strict=True)
     return [Family(limit, tile) for limit, tile, following in neighbours if tile != following]
 
 
+def family_for(arithmetic: Arithmetic, m: int) -> Family:
+    return next(family for family in families(arithmetic) if m <= (family.most_rows or m))
+
+
+def tile_for(arithmetic: Arithmetic, most_rows: int | None) -> Tile:
+    table, spec = read_table(table_path(arithmetic.gpu)), arithmetic.spec
+    for key in table_key(spec), table_key(replace(spec, feeds=None)):
+        if fields := table.get(key, {}).get(str(most_rows or "any")):
+            return Tile(**fields)
+    return by_rule(arithmetic, most_rows)
+
+
 def by_rule(arithmetic: Arithmetic, most_rows: int | None) -> Tile:
     """The largest tile that leaves work for every multiprocessor, or else the one that leaves most."""
-    rows = most_rows or _TYPICAL_LARGE_M
+    rows = most_rows or TYPICAL_LARGE_M
 
     def programs(tile: Tile) -> int:
         return sum(column_tiles(arithmetic, tile)) * ceil_div(rows, tile.block_m) * tile.splits
 
-    # Tiles of more rows are on the edge of spilling registers, so only a measurement chooses them.
-    tiles = candidates(arithmetic, min(rows, 128))
+    tiles = candidates(arithmetic, rows)
     # Narrower tiles only share the work out. With fewer rows, each weight would be unpacked more often.
     tiles = [tile for tile in tiles if tile.block_m >= min(tiles[0].block_m, 64)]
-    if rows <= MOST_ROWS_TO_SPLIT:
+    if rows <= 64:
         # Streaming weights takes two blocks on a multiprocessor, so that one loads while the other unpacks.
         # Partial sums are written and read again, so they are kept to half the size of the weights.
         affordable = arithmetic.spec.k * arithmetic.spec.scheme.weights.bits // (64 * rows)
@@ -78,44 +127,53 @@ def by_rule(arithmetic: Arithmetic, most_rows: int | None) -> Tile:
     return next(busy, None) or max(tiles, key=programs)
 
 
-def candidates(arithmetic: Arithmetic, most_rows: int | None) -> list[Tile]:
-    """The tiles that fit, largest first. wgmma wants 64 weight rows for every four warps."""
-    tiles = [
-        Tile(block_m, block_n, warps, stages)
-        for block_m in (LARGEST_BLOCK_M, 128, 64, 32, 16)
-        if block_m <= (most_rows or block_m)
-        for block_n, warps in ((LARGEST_BLOCK_N, 4 if block_m == 16 else 8), (64, 4))
-        for stages in (4, 3)
-    ]
-    return [tile for tile in tiles if _fits(arithmetic, tile)] or [Tile(16, 64, 8, 2)]
+def candidates(arithmetic: Arithmetic, rows: int) -> list[Tile]:
+    """The tiles that fit, largest first, each with as many of its stages as there is room for."""
+    tiles = _OTHER_GPUS
+    if arithmetic.gpu.has_wgmma:
+        tiles = _HOPPER_UNPACKING if arithmetic.layout.in_words else _HOPPER_BYTES
+    found = []
+    for tile in tiles:
+        tile = tile._replace(stages=min(tile.stages, most_stages(arithmetic, tile)))
+        if tile.block_m <= rows and tile.stages >= 3 and registers(arithmetic, tile) <= _REGISTERS_FOR_TILES:
+            found.append(tile)
+    return found or [Tile(16, 64, 8, 2)]
+
+
+def plain(arithmetic: Arithmetic, most_rows: int | None) -> Tile:
+    """For kernels without inline PTX. With the weights on the right, wgmma reads no register of theirs."""
+    return Tile(min(64 // arithmetic.terms, most_rows or 64), 64, 4, 2, weights_left=False)
 
 
 def split(arithmetic: Arithmetic, tile: Tile, most_splits: int) -> Tile:
     """Shares K among at most `most_splits` programs, none of them idle."""
-    blocks = arithmetic.layout.blocks
-    splits = max(1, min(most_splits, _MOST_SPLITS, blocks // _FEWEST_BLOCKS_PER_SPLIT))
-    return tile._replace(splits=ceil_div(blocks, ceil_div(blocks, splits)))
+    splits = max(1, min(most_splits, _MOST_SPLITS, arithmetic.layout.blocks // _FEWEST_BLOCKS_PER_SPLIT))
+    turns = ceil_div(arithmetic.layout.blocks, tile.blocks_per_turn)
+    return tile._replace(splits=ceil_div(turns, ceil_div(turns, splits)))
 
 
-def _fits(arithmetic: Arithmetic, tile: Tile) -> bool:
-    """Estimates registers and shared memory. `benchmarks/sass.py` shows what the compiler really takes."""
-    input_rows = arithmetic.terms * tile.block_m
-    operand_bytes = arithmetic.operand_dtype.itemsize
-    dots = BLOCK_K // arithmetic.depth
-    threads = 32 * tile.warps
-
-    promotes = arithmetic.sums_each_dot or arithmetic.operand_dtype == torch.float8_e4m3fn
-    registers = tile.block_n * input_rows * (2 if promotes else 1) // threads
+def registers(arithmetic: Arithmetic, tile: Tile) -> int:
+    """An estimate for one thread. `benchmarks/sass.py` shows what the compiler really takes."""
+    input_rows = arithmetic.terms * tile.block_m * tile.folds
+    weight_rows, threads = tile.block_n * tile.folds, 32 * tile.warps
+    sums = weight_rows * input_rows // threads
+    count = sums + (sums // tile.halves if arithmetic.sums_each_dot else 0)
     if arithmetic.layout.in_words:
         # For `mma`, Triton also spreads warps along M, and those unpack the same weights.
         copies = 1 if arithmetic.gpu.has_wgmma or input_rows == 16 else 2
-        registers += copies * tile.block_n * BLOCK_K * operand_bytes // 4 // threads
-    registers += (arithmetic.scales_sums_by_input + arithmetic.corrects_zero_point) * dots * input_rows // 4
+        count += copies * weight_rows * BLOCK_K * arithmetic.operand_dtype.itemsize // 4 // threads
+    by_input = (
+        (arithmetic.scales_sums_by_input + arithmetic.corrects_zero_point) * BLOCK_K // arithmetic.depth
+    )
+    return count + by_input * (input_rows // 4 if tile.weights_left else 2)
 
+
+def most_stages(arithmetic: Arithmetic, tile: Tile) -> int:
     weight_bytes = tile.block_n * BLOCK_K * arithmetic.spec.scheme.weights.bits // 8
-    scale_bytes = 4 * (tile.block_n + 2 * tile.block_m) * BLOCK_K // arithmetic.layout.uniform_depth
-    stage_bytes = weight_bytes + input_rows * BLOCK_K * operand_bytes + scale_bytes
-    return registers <= _REGISTERS_FOR_TILES and tile.stages * stage_bytes <= arithmetic.gpu.shared_memory
+    input_bytes = arithmetic.terms * tile.block_m * BLOCK_K * arithmetic.operand_dtype.itemsize
+    scales = tile.block_n + (2 * tile.block_m if arithmetic.spec.scheme.inputs else 0)
+    scale_bytes = 4 * scales * BLOCK_K // arithmetic.layout.uniform_depth
+    return arithmetic.gpu.shared_memory // (tile.blocks_per_turn * (weight_bytes + input_bytes + scale_bytes))
 
 
 def column_tiles(arithmetic: Arithmetic, tile: Tile) -> list[int]:
@@ -129,11 +187,13 @@ def table_path(gpu: Gpu) -> Path:
 
 
 def table_key(spec: GemmSpec) -> str:
-    """What a main loop's speed depends on. Epilogues are left out, so that they share entries."""
+    """What a main loop's speed depends on. Layers that differ only in their epilogues share entries."""
     widths = " + ".join(f"{len(output.weights)}x{spec.width(output)}" for output in spec.outputs)
-    return f"{spec.scheme}; {FLOAT_DTYPES[spec.input_dtype]}; K={spec.k}; N={widths}"
+    width = "" if spec.scheme.inputs else f" x {8 * spec.input_dtype.itemsize} bits"
+    return f"{spec.scheme}{width}; K={spec.k}; N={widths}{f'; for {spec.feeds}' if spec.feeds else ''}"
 
 
 @cache
-def _table(path: Path) -> dict[str, dict[str, dict[str, int]]]:
+def read_table(path: Path) -> dict[str, dict[str, dict[str, Any]]]:
+    """A tile's fields, by `table_key` and then by the family's limit."""
     return json.loads(path.read_text()) if path.exists() else {}

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from qcompile import numerics
-from qcompile.kernels.triton import launch, layout
+from qcompile.kernels.triton import launch, layout, tiles
 from qcompile.kernels.triton.arithmetic import Arithmetic
 from qcompile.kernels.triton.devices import EMULATED
 from qcompile.kernels.triton.interpreter import interpret
@@ -17,12 +17,14 @@ DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 W4A16 = Scheme(WeightFormat("int4", 64, symmetric=False))
 W8A8 = Scheme(WeightFormat("int8"), cases.INT8_INPUTS)
 FP8 = Scheme(WeightFormat("fp8"), cases.FP8_INPUTS)
+STATIC_FP8 = Scheme(WeightFormat("fp8", "tensor"), InputFormat("fp8", "tensor"))
 
 # The shared list, and the branches that only the GPU templates have.
 SCHEMES = [
     *cases.COVERING_SCHEMES,
     W4A16,
     FP8,
+    STATIC_FP8,
     Scheme(WeightFormat("int4", 256)),
     Scheme(WeightFormat("int4", symmetric=False)),
     Scheme(WeightFormat("int8", 32, symmetric=False)),
@@ -30,15 +32,26 @@ SCHEMES = [
 ]
 
 
-def interpret_only(kernel, grid, arguments):
+def interpret_only(kernel, grid):
     """A launcher that skips the compiler, which takes most of an emulated launch's time."""
-    interpret(kernel.function, grid, arguments)
+    return lambda *arguments: interpret(kernel.function, grid, arguments)
+
+
+def plan_at(spec, m, gpu=H100, inline_ptx=True):
+    return launch.plan_for(spec, gpu, tiles.family_for(Arithmetic(spec, gpu), m), inline_ptx)
 
 
 def run(spec, x, weights, operands, plan=None, launcher=interpret_only):
-    plan = plan or launch.plan_for(spec, H100)
+    plan = plan or plan_at(spec, len(x))
     packed = layout.pack(weights, spec.scheme, plan.arithmetic.gpu)
     return launch.run(plan, x, packed, operands, launcher)
+
+
+def unprepared(buffer, scheme, k):
+    """The codes, with their padding, and the scales in the buffer of a quantized input."""
+    prepared, m = Arithmetic(cases.plain(scheme, 1, k), H100).prepared, len(buffer)
+    codes, scale = buffer.flatten().tensor_split([m * prepared.values, m * prepared.start("sum")])[:2]
+    return codes.view(m, -1), scale.view(torch.float32).view(-1, m).T
 
 
 def as_multiplied(spec, weights):

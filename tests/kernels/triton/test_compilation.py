@@ -1,5 +1,7 @@
 """What the kernels compile to, for GPUs that are not here."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import triton
@@ -10,7 +12,17 @@ from qcompile.kernels.triton.devices import EMULATED, Gpu
 from qcompile.kernels.triton.tiles import Family, Tile
 from qcompile.schemes import HEAD
 from tests.kernels import cases
-from tests.kernels.triton.support import DTYPES, FP8, H100, SCHEMES, W4A16, W8A8, fused_spec, slow_except
+from tests.kernels.triton.support import (
+    DTYPES,
+    FP8,
+    H100,
+    SCHEMES,
+    W4A16,
+    W8A8,
+    fused_spec,
+    plan_at,
+    slow_except,
+)
 
 LAYERS = [
     (architecture, name, dtype, gated)
@@ -28,9 +40,10 @@ QUICK_LAYERS = [
 ]
 
 
-def small_m_kernel(scheme, dtype=torch.bfloat16, inline_ptx=True):
-    plan = launch.plan_for(sass.mlp_layer(scheme, dtype), H100, inline_ptx)
-    return next(iter(plan.families.values()))[0]
+def kernels_of(spec, gpu, inline_ptx=True):
+    return dict.fromkeys(
+        kernel for plan in launch.all_plans(spec, gpu, inline_ptx) for kernel in plan.kernels
+    )
 
 
 @pytest.mark.parametrize(
@@ -44,12 +57,13 @@ def test_main_loops(layer):
     in_fragment_order = gpu.has_wgmma or not (
         name.startswith("W4A8") and triton.__version__.startswith("3.6.")
     )
-    for kernel in launch.plan_for(spec, gpu).kernels():
+    for kernel in kernels_of(spec, gpu):
         code = sass.disassemble(kernel, gpu)
         assert code.spilled_bytes == 0, kernel.name
         if kernel.name.startswith("gemm"):
             assert code.opcodes("GMMA" if architecture == "sm_90" else "MMA"), kernel.name
-            assert code.opcodes(r"LDGSTS.*\.128"), kernel.name
+            assert code.opcodes(r"LDGSTS.*\.128|UTMALDG"), kernel.name
+            assert not code.races, kernel.name
             assert not code.opcodes(r"^LDG\."), f"{kernel.name} waits for a load"
             assert not (in_fragment_order and code.opcodes("^STS")), f"{kernel.name} leaves registers"
 
@@ -57,45 +71,56 @@ def test_main_loops(layer):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("name", ["W4A16", "W4A16-g128"])
 def test_small_m_int4_stays_within_its_instruction_budget(name, dtype):
-    assert (
-        sass.disassemble(small_m_kernel(sass.SCHEMES[name], dtype), H100).instructions_per_weight(16) <= 3.5
-    )
+    for gated in (False, True):
+        plan = plan_at(sass.mlp_layer(sass.SCHEMES[name], dtype, gated), 16)
+        code = sass.disassemble(sass.main_loop(plan), H100)
+        assert code.instructions_per_weight(16 * plan.family.tile.folds) <= 3.5
 
 
-def test_plain_variant_has_no_inline_ptx_and_pays_for_it():
-    kernel = small_m_kernel(W4A16, inline_ptx=False)
-    assert "inline_asm" not in kernel.source
-    assert sass.disassemble(kernel, H100).instructions_per_weight(16) > 3.5
+@pytest.mark.parametrize("m", [16, 2048])
+def test_plain_variant_has_no_inline_ptx_and_no_race(m):
+    plan = plan_at(sass.mlp_layer(W4A16, torch.bfloat16), m, H100, inline_ptx=False)
+    assert not any(word in kernel.source for kernel in plan.kernels for word in ("inline_asm", "gdc_"))
+    assert not sass.disassemble(sass.main_loop(plan), H100).races
 
 
-def test_fp8_sums_are_promoted_in_every_block():
-    code = sass.disassemble(small_m_kernel(FP8), H100)
-    # A 64 x 16 wgmma leaves a thread eight sums, and four of them span a block.
-    assert code.opcodes("^FADD") == 8 * code.opcodes("QGMMA.64x16x32") // 4 > 0
+def test_without_its_wait_a_loop_overwrites_registers_that_wgmma_reads():
+    family = Family(None, Tile(256, 128, 8, 3, tma=1))
+    kernel = sass.main_loop(launch.plan_for(sass.mlp_layer(W4A16, torch.bfloat16), H100, family))
+    careless = replace(kernel, source=kernel.source.replace("    wait_for_registers()", "    pass"))
+    assert sass.disassemble(careless, H100).races
+    assert not sass.disassemble(kernel, H100).races
+
+
+@pytest.mark.parametrize(("architecture", "sums"), [("sm_90", 8), ("sm_89", 4)])
+def test_fp8_sums_are_promoted_in_every_block(architecture, sums):
+    gpu = EMULATED[architecture]
+    plan = launch.plan_for(sass.mlp_layer(FP8, torch.bfloat16), gpu, Family(16, Tile(16, 64, 4, 4)))
+    code = sass.disassemble(sass.main_loop(plan), gpu)
+    # Each instruction leaves a thread that many sums, and four of them span a block.
+    assert code.opcodes("^FADD") == sums * code.opcodes("^QG?MMA") // 4 > 0
 
 
 @pytest.mark.parametrize("scheme", [W8A8, FP8], ids=str)
 def test_inputs_are_quantized_with_correctly_rounded_steps(scheme):
     """The interpreter rounds every step correctly, so it cannot show a compiler's shortcuts."""
-    kernel = launch.plan_for(cases.plain(scheme, 16, 512), H100).input_kernel
+    kernel = plan_at(cases.plain(scheme, 16, 512), 1).kernels[0]
     ptx = offline.compile_for(kernel, H100).asm["ptx"]
     assert "div.rn.f32" in ptx
     assert not any(shortcut in ptx for shortcut in ("div.full", ".approx", "fma."))
 
 
 def test_too_much_shared_memory_is_refused():
-    plan = launch.plan_with(
-        cases.plain(W4A16, 64, 1024, torch.float16), H100, [Family(16, Tile(16, 64, 4, 3))]
-    )
+    plan = plan_at(cases.plain(W4A16, 64, 1024, torch.float16), 1)
     with pytest.raises(triton.OutOfResources, match="shared memory"):
-        offline.compile_for(next(plan.kernels()), H100._replace(shared_memory=1024))
+        offline.compile_for(plan.kernels[0], H100._replace(shared_memory=1024))
 
 
 @pytest.mark.parametrize("capability", slow_except([100], [120]))
 @pytest.mark.parametrize("scheme", slow_except([W4A16], SCHEMES), ids=str)
 def test_newer_gpus_compile(scheme, capability):
     gpu = Gpu("newer", capability, 148, (227 if capability == 100 else 99) * 1024)
-    for kernel in launch.plan_for(cases.plain(scheme, 128, 512, torch.bfloat16), gpu).kernels():
+    for kernel in kernels_of(cases.plain(scheme, 128, 512, torch.bfloat16), gpu):
         assert offline.compile_for(kernel, gpu).asm["cubin"]
 
 
@@ -107,5 +132,5 @@ def test_ragged_layers_compile(scheme, architecture, inline_ptx):
     gpu = EMULATED[architecture]
     if not sass.runs_on(scheme, gpu):
         pytest.skip("no fp8 on this GPU")
-    for kernel in launch.plan_for(fused_spec(scheme, 4001, 1100, torch.bfloat16), gpu, inline_ptx).kernels():
+    for kernel in kernels_of(fused_spec(scheme, 4001, 1100, torch.bfloat16), gpu, inline_ptx):
         assert offline.compile_for(kernel, gpu).asm["cubin"]

@@ -5,6 +5,7 @@ import torch
 
 from qcompile.gemm import qlinear
 from qcompile.kernels.triton import launch, target_for
+from qcompile.kernels.triton.devices import gpu_at
 from qcompile.schemes import HEAD, Scheme, WeightFormat
 from tests.kernels import cases
 from tests.kernels.triton.support import (
@@ -16,7 +17,9 @@ from tests.kernels.triton.support import (
     assert_matches,
     fused_spec,
     lowered,
+    plan_at,
 )
+from tests.kernels.triton.test_feeding import FED, check_feeding
 
 pytestmark = [
     pytest.mark.gpu,
@@ -71,15 +74,38 @@ def assert_right(outputs, spec, x, weights, operands):
 def test_every_family(scheme, dtype, inline_ptx):
     target_with(scheme)
     spec = fused_spec(scheme, 200, 1040, dtype)
+    gpu = gpu_at(DEVICE)
     for m in (0, 1, 16, 50, 300):
         arguments, on_device = arguments_for(spec, m)
-        assert_right(torch.ops.qcompile.triton_gemm(*on_device, spec.key, inline_ptx), spec, *arguments)
+        outputs = launch.run(plan_at(spec, m, gpu, inline_ptx), *on_device, launch.on_gpu(gpu, DEVICE))
+        assert_right(outputs, spec, *arguments)
 
 
-@pytest.mark.parametrize("scheme", [W4A16, W8A8, FP8], ids=str)
-def test_tiles_of_a_large_layer_pass_their_self_check(scheme):
-    names = target_with(scheme).prepare(cases.plain(scheme, 4096, 4096, torch.bfloat16))
-    assert not any("without inline PTX" in name for name in names)
+@pytest.mark.parametrize("scheme", [W4A16, Scheme(WeightFormat("int8")), W8A8, FP8], ids=str)
+def test_a_layer_that_fills_the_gpu_is_right_every_time(scheme):
+    """Races show only when many programs compete for a multiprocessor."""
+    spec = cases.plain(scheme, 4096, 4096, torch.bfloat16)
+    target = target_with(scheme)
+    for m in (16, 64, 200, 2048):
+        x, weights, _ = cases.random_arguments(spec, m, DEVICE)
+        packed = target.pack(weights, scheme)
+        first, *later = (torch.ops.qcompile.triton_gemm(x, packed, [], spec.key, None)[0] for _ in range(20))
+        (expected,) = qlinear(x, as_multiplied(spec, weights), [], spec.key)
+        torch.testing.assert_close(first, expected, rtol=2**-7, atol=2**-7)
+        assert all(torch.equal(again, first) for again in later)
+    assert not any("without inline PTX" in name for name in target.prepare(spec))
+
+
+@pytest.mark.parametrize(("scheme", "family"), FED.values(), ids=FED)
+def test_feeding(scheme, family):
+    check_feeding(scheme, family, target_with(scheme).gpu, DEVICE, launch.on_gpu(gpu_at(DEVICE), DEVICE))
+
+
+def test_an_input_that_is_not_aligned():
+    spec = cases.plain(W4A16, 64, 256, torch.bfloat16)
+    arguments, (x, packed, _) = arguments_for(spec, 70)
+    shifted = torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x)
+    assert_right(torch.ops.qcompile.triton_gemm(shifted, packed, [], spec.key, None), spec, *arguments)
 
 
 def test_one_compiled_graph_serves_every_m():
@@ -95,11 +121,11 @@ def test_one_compiled_graph_serves_every_m():
 
 def test_split_k_gives_the_same_bits_on_every_run_and_in_a_cuda_graph():
     spec = cases.plain(W4A16, 1024, 8192, torch.bfloat16)
-    assert next(iter(launch.plan_for(spec, target_with(W4A16).gpu).families)).tile.splits > 1
+    assert plan_at(spec, 1, target_with(W4A16).gpu).family.tile.splits > 1
     arguments, on_device = arguments_for(spec, 1)
 
     def product():
-        return torch.ops.qcompile.triton_gemm(*on_device, spec.key, True)[0]
+        return torch.ops.qcompile.triton_gemm(*on_device, spec.key, None)[0]
 
     first = product()
     assert_right([first], spec, *arguments)
@@ -128,5 +154,5 @@ def test_output_of_more_than_two_billion_values():
         pytest.skip("needs 5 GB")
     spec = cases.plain(W4A16, 65536, 64, torch.float16)
     (x, weights, _), on_device = arguments_for(spec, 32769)
-    (y,) = torch.ops.qcompile.triton_gemm(*on_device, spec.key, True)
+    (y,) = torch.ops.qcompile.triton_gemm(*on_device, spec.key, None)
     assert_right([y[-1:]], spec, x[-1:], weights, [])

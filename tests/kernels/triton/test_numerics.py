@@ -18,13 +18,16 @@ from tests.kernels.triton.support import (
     FP8,
     H100,
     SCHEMES,
+    STATIC_FP8,
     W4A16,
     W8A8,
     assert_matches,
     check,
     fused_spec,
     interpret_only,
+    plan_at,
     run,
+    unprepared,
 )
 
 WEIGHT_ONLY = [scheme for scheme in SCHEMES if not scheme.inputs]
@@ -43,7 +46,7 @@ ONE_OF_EACH_PATH = [W4A16, W8A8, FP8, Scheme(WeightFormat("int8", "tensor"), Inp
 )
 def test_scheme(scheme, dtype, architecture, inline_ptx):
     spec = fused_spec(scheme, 40, 272, dtype)
-    check(spec, 3, plan=launch.plan_for(spec, EMULATED[architecture], inline_ptx))
+    check(spec, 3, plan=plan_at(spec, 3, EMULATED[architecture], inline_ptx))
 
 
 @pytest.mark.slow
@@ -61,30 +64,44 @@ def test_ragged_shapes(scheme, dtype, m, n, k):
     check(fused_spec(scheme, n, k, dtype), m)
 
 
-@pytest.mark.parametrize("m", [0, 1, 16, 17, 64, 65, 257])
+@pytest.mark.parametrize("m", [0, 1, 16, 17, 33, 64, 65, 257])
 def test_both_sides_of_each_family_limit(m):
     check(cases.everything_fused(W4A16, 40, 1040, torch.bfloat16), m)
 
 
+TUNED = {
+    "split": Tile(16, 64, 4, 3, splits=2, prefetch=2),
+    "wide": Tile(32, 256, 8, 3, unroll=2),
+    "folded": Tile(16, 32, 4, 3, folds=2, prefetch=8),
+    "halves": Tile(32, 128, 4, 3, halves=2, tma=2),
+    "inputs left": Tile(64, 128, 4, 3, halves=2, weights_left=False, tma=1),
+}
+
+
 @pytest.mark.parametrize("scheme", ONE_OF_EACH_PATH, ids=str)
-@pytest.mark.parametrize(
-    "family",
-    [Family(64, Tile(16, 64, 4, 3, splits=2)), Family(None, Tile(32, 128, 8, 3))],
-    ids=["split", "wide"],
-)
-def test_tiles_that_only_a_table_would_choose(scheme, family):
-    spec = fused_spec(scheme, 70, 300, torch.float16)
-    check(spec, 35, plan=launch.plan_with(spec, H100, [family]))
+@pytest.mark.parametrize("tile", TUNED.values(), ids=TUNED)
+def test_tiles_that_only_a_table_would_choose(scheme, tile):
+    spec = fused_spec(scheme, 70, 500, torch.float16)
+    check(spec, 35, plan=launch.plan_for(spec, H100, Family(64, tile)))
+
+
+@pytest.mark.parametrize("scheme", [W4A16, W8A8], ids=str)
+@pytest.mark.parametrize("weights", [[(0,), (1,)], [(0, 1)], [(1, 0)]], ids=["siblings", "pair", "reversed"])
+def test_weights_by_tma(scheme, weights):
+    results = [product(w[0]) if len(w) == 1 else call("sub", *map(product, w)) for w in weights]
+    outputs = tuple(Output(w, result, torch.float16) for w, result in zip(weights, results, strict=True))
+    spec = GemmSpec(scheme, 256, (150, 150), torch.float16, (), outputs)
+    check(spec, 35, plan=launch.plan_for(spec, H100, Family(None, TUNED["halves"])))
 
 
 def test_bands_of_row_tiles_cover_the_output():
     spec = cases.plain(W4A16, 130, 128, torch.bfloat16)
-    check(spec, 16 * 10 + 1, plan=launch.plan_with(spec, H100, [Family(None, Tile(16, 64, 4, 3))]))
+    check(spec, 16 * 10 + 1, plan=launch.plan_for(spec, H100, Family(None, Tile(16, 64, 4, 3))))
 
 
-@pytest.mark.parametrize("scheme", [W8A8, FP8, HEAD], ids=str)
+@pytest.mark.parametrize("scheme", [W8A8, FP8, STATIC_FP8, HEAD], ids=str)
 def test_rows_longer_than_the_input_kernels_block(scheme):
-    check(cases.plain(scheme, 8, 4300), 2)
+    check(cases.plain(scheme, 8, 16500), 2)
 
 
 def test_gated_pair_in_either_order_after_a_sibling():
@@ -128,17 +145,19 @@ def test_input_codes_are_those_of_the_specification(format, dtype):
     x[2, ::32] = format.largest
     written = {}
 
-    def keep_inputs(kernel, grid, arguments):
-        interpret_only(kernel, grid, arguments)
-        written.update(zip(dict(kernel.tensors), arguments, strict=False))
+    def keep_inputs(kernel, grid):
+        def launch(*arguments):
+            interpret_only(kernel, grid)(*arguments)
+            written.update(zip(kernel.parameters, arguments, strict=False))
+
+        return launch
 
     run(spec, x, weights, [], launcher=keep_inputs)
     expected = numerics.quantize_input(x, format)
-    codes = written["x_values"].view(torch.uint8).view(6, -1)
+    codes, scale = unprepared(written["x"].view(torch.uint8).view(6, -1), spec.scheme, 300)
     assert torch.equal(codes[:, :300], expected.codes.view(torch.uint8))
     assert not codes[:, 300:].any()
-    scale = written["x_scale"].view(-1, layout.LARGEST_BLOCK_M).T
-    assert torch.equal(scale[:6, : expected.scale.shape[1]], expected.scale)
+    assert torch.equal(scale[:, : expected.scale.shape[1]], expected.scale)
 
 
 def test_fp8_inputs_survive_a_conversion_that_truncates(monkeypatch):
@@ -153,7 +172,7 @@ def test_fp8_inputs_survive_a_conversion_that_truncates(monkeypatch):
     spec = cases.plain(FP8, 8, 2)
     _, weights, _ = cases.random_arguments(spec, 1)
     x = torch.tensor([[448.0, 17.001]])
-    assert_matches(run(spec, x, weights, []), spec, x, weights, [])
+    assert_matches(run(spec, x, weights, [], plan=plan_at(spec, 1, EMULATED["sm_89"])), spec, x, weights, [])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -195,12 +214,22 @@ def test_nothing_overflows_or_vanishes_in_fp16(scheme, input, weight):
     cases.assert_matches_specification(run(spec, x, weights, []), spec, x, weights, [])
 
 
+@pytest.mark.parametrize("architecture", ["sm_89", "sm_90"])
+def test_a_given_scale_clips_large_inputs_and_passes_a_nan_on(architecture):
+    spec = cases.plain(STATIC_FP8, 20, 200)
+    x, weights, _ = cases.random_arguments(spec, 3)
+    x[0, 5], x[1, 6], x[2, 7] = 1e6, -torch.inf, torch.nan
+    (y,) = run(spec, x, weights, [], plan=plan_at(spec, 3, EMULATED[architecture]))
+    assert_matches([y[:2]], spec, x[:2], weights, [])
+    assert y[2].isnan().all()
+
+
 def test_integer_sums_do_not_wrap():
     scheme = Scheme(WeightFormat("int8"), InputFormat("int8"))
     k = 2**31 // 127**2 + 1
     x, weights = torch.ones(1, k), [numerics.quantize_weight(torch.ones(1, k), scheme.weights)]
     spec = cases.plain(scheme, 1, k)
-    (y,) = run(spec, x, weights, [], plan=launch.plan_with(spec, H100, [Family(None, Tile(16, 64, 4, 3))]))
+    (y,) = run(spec, x, weights, [], plan=launch.plan_for(spec, H100, Family(None, Tile(16, 64, 4, 3))))
     assert y.item() == pytest.approx(k, rel=1e-4)
 
 
@@ -231,8 +260,6 @@ def test_offsets_past_32_bits(m, n, k):
     codes, groups, channel_scale = layout.pack(weights, scheme, H100)
     packed = [codes.new_empty(len(codes), n, 128), groups.new_empty(1, n), channel_scale.new_empty(n)]
     packed[0][:, -128:], packed[2][-128:] = codes, channel_scale
-    plan = launch.plan_with(
-        cases.plain(scheme, n, k, torch.float16), H100, [Family(None, Tile(16, 128, 4, 3))]
-    )
+    plan = launch.plan_for(cases.plain(scheme, n, k, torch.float16), H100, Family(None, Tile(16, 128, 4, 3)))
     (y,) = launch.run(plan, row.expand(m, k), packed, [], interpret_only)
     assert_matches([y[-1:, -128:].contiguous()], corner, row, weights, [])

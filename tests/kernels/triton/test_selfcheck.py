@@ -1,18 +1,20 @@
 """The first-use check, with launchers that stand for sound and faulty GPUs."""
 
+from functools import partial
+
 import pytest
 import torch
 
-from qcompile.kernels.triton import launch, selfcheck
-from qcompile.kernels.triton.target import TritonTarget
+from qcompile.kernels.triton import dispatch, layout, selfcheck
 from tests.kernels import cases
 from tests.kernels.triton.support import (
     H100,
     SCHEMES,
     W4A16,
+    assert_matches,
     fused_spec,
     interpret_only,
-    lowered,
+    plan_at,
     slow_except,
 )
 
@@ -22,24 +24,23 @@ SPEC = cases.plain(W4A16, 64, 256, torch.bfloat16)
 @pytest.fixture(autouse=True)
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    selfcheck.may_use_inline_ptx.cache_clear()
 
 
 def verdict(launcher, spec=SPEC, gpu=H100):
-    return selfcheck.may_use_inline_ptx(spec, gpu, torch.device("cpu"), launcher)
+    return selfcheck.may_use_inline_ptx(spec, gpu, plan_at(spec, 1).family, torch.device("cpu"), launcher)
 
 
 def faulty(is_affected):
     """A GPU on which some kernels swap two words of one weight row."""
 
-    def launcher(kernel, grid, arguments):
-        names = list(dict(kernel.tensors))
-        if "codes" in names and is_affected(kernel):
-            codes = arguments[names.index("codes")] = arguments[names.index("codes")].clone()
+    def launch(kernel, grid, *arguments):
+        named = dict(zip([*kernel.parameters, "M"], arguments, strict=True))
+        if "codes" in named and is_affected(kernel):
+            codes = named["codes"] = named["codes"].clone()
             codes[0, 0, :2] = codes[0, 0, :2].flip(0)
-        interpret_only(kernel, grid, arguments)
+        interpret_only(kernel, grid)(*named.values())
 
-    return launcher
+    return lambda kernel, grid: partial(launch, kernel, grid)
 
 
 @pytest.mark.parametrize("scheme", slow_except([], SCHEMES), ids=str)
@@ -52,21 +53,22 @@ def test_verdict_is_kept_for_the_gpu_model_across_shapes_and_processes():
         raise ConnectionError
 
     assert verdict(interpret_only)
-    selfcheck.may_use_inline_ptx.cache_clear()
     assert verdict(unusable, cases.plain(W4A16, 50, 384, torch.bfloat16))
     with pytest.raises(ConnectionError):
         verdict(unusable, gpu=H100._replace(model="another"))
 
 
-def test_wrong_inline_ptx_is_replaced_and_reported(monkeypatch):
-    monkeypatch.setattr(launch, "launch_now", faulty(lambda kernel: "inline_asm" in kernel.source))
-    monkeypatch.setattr(TritonTarget, "_is_emulated", False)
-    target = TritonTarget(H100, torch.device("cpu"))
-    assert all("without inline PTX" in name for name in target.prepare(SPEC))
-    (call,) = lowered(target, SPEC, 3).graph.find_nodes(
-        op="call_function", target=torch.ops.qcompile.triton_gemm.default
+def test_wrong_inline_ptx_is_replaced_and_reported():
+    dispatcher = dispatch.Dispatcher(SPEC, H100, torch.device("cpu"))
+    dispatcher._is_emulated, dispatcher._launcher = (
+        False,
+        faulty(lambda kernel: "inline_asm" in kernel.source),
     )
-    assert call.args[-1] is False
+    x, weights, _ = cases.random_arguments(SPEC, 3)
+    outputs = SPEC.empty_outputs(x)
+    dispatcher(x, *layout.pack(weights, W4A16, H100), *outputs, len(x))
+    assert_matches(outputs, SPEC, x, weights, [])
+    assert {"without inline PTX" in name for name in dispatcher.kernel_names} == {True}
 
 
 def test_wrong_plain_kernels_raise():

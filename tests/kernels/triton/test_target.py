@@ -47,8 +47,11 @@ def test_other_devices_are_refused():
 def test_every_reported_kernel_has_source_and_ptx():
     target = target_for(CPU, "sm_90")
     spec = cases.plain(W4A16, 128, 512, torch.bfloat16)
-    sources = target.sources(spec)
-    for name in target.prepare(spec):
+    sources, names = target.sources(spec), target.prepare(spec)
+    x, weights, _ = cases.random_arguments(spec, 2)
+    lowered(target, spec, 3)(x, *target.pack(weights, W4A16))
+    assert names
+    for name in names:
         for suffix, marker in ((".py", f"def {name}("), (".ptx", f".entry {name}(")):
             assert any(file.endswith(suffix) and marker in text for file, text in sources.items())
 

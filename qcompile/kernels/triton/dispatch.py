@@ -1,0 +1,73 @@
+"""Chooses a spec's kernels by M at run time, so that one graph serves every M."""
+
+import threading
+from collections.abc import Callable
+from functools import cache, lru_cache, partial
+from typing import Any
+
+import torch
+
+from qcompile.gemm import GemmSpec, spec_for
+from qcompile.kernels.triton import launch, offline, selfcheck, tiles
+from qcompile.kernels.triton.arithmetic import Arithmetic
+from qcompile.kernels.triton.codegen import Kernel
+from qcompile.kernels.triton.devices import EMULATED, Gpu, gpu_at
+from qcompile.kernels.triton.interpreter import interpret
+
+_ALIGNMENT = 16
+_REMEMBERED_SIZES = 256
+
+
+class Dispatcher:
+    """Called with x, the packed tensors, the operands and the outputs, all contiguous, and then with M.
+
+    A family's kernels are checked and compiled when an M first needs them.
+    """
+
+    def __init__(self, spec: GemmSpec, gpu: Gpu, device: torch.device) -> None:
+        self.arithmetic, self._device = Arithmetic(spec, gpu), device
+        self._is_emulated = device.type == "cpu"
+        self._launcher = partial(_emulated, gpu) if self._is_emulated else launch.on_gpu(gpu, device)
+        first_operand = 1 + len(self.arithmetic.layout.dtypes)
+        self._from_the_model = 0, *range(first_operand, first_operand + len(spec.operands))
+        self._plans: dict[tiles.Family, launch.Plan] = {}
+        self._lock = threading.Lock()
+        self._bound = lru_cache(_REMEMBERED_SIZES)(self._bind)
+        self.kernel_names: list[str] = []
+        """Of the kernels that have been needed so far."""
+
+    def __call__(self, *arguments: Any) -> None:
+        *tensors, m = arguments
+        for index in self._from_the_model:
+            if tensors[index].data_ptr() % _ALIGNMENT:  # a slice of another tensor
+                tensors[index] = tensors[index].clone()
+        if m:
+            self._bound(m)(*tensors)
+
+    def plan(self, m: int) -> launch.Plan:
+        spec, gpu = self.arithmetic.spec, self.arithmetic.gpu
+        family = tiles.family_for(self.arithmetic, m)
+        with self._lock:
+            if family not in self._plans:
+                inline_ptx = self._is_emulated or selfcheck.may_use_inline_ptx(
+                    spec, gpu, family, self._device, self._launcher
+                )
+                self._plans[family] = launch.plan_for(spec, gpu, family, inline_ptx)
+                note = "" if inline_ptx else " (without inline PTX, which failed its self-check)"
+                self.kernel_names += [kernel.name + note for kernel in self._plans[family].kernels]
+        return self._plans[family]
+
+    def _bind(self, m: int) -> Callable[..., None]:
+        return launch.bind(self.plan(m), m, self._launcher)
+
+
+@cache
+def dispatcher_for(key: str, device: str, emulate: str | None) -> Dispatcher:
+    gpu = EMULATED[emulate] if emulate else gpu_at(torch.device(device))
+    return Dispatcher(spec_for(key), gpu, torch.device(device))
+
+
+def _emulated(gpu: Gpu, kernel: Kernel, grid: tuple[int, int, int]) -> Callable[..., None]:
+    """Also compiles the kernel for `gpu`, as the interpreter accepts much that a GPU cannot run."""
+    offline.compile_for(kernel, gpu)
+    return lambda *arguments: interpret(kernel.function, grid, arguments)
