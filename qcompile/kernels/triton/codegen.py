@@ -287,6 +287,8 @@ def _descriptors(arithmetic: Arithmetic, tile: Tile, outputs: list[_OutputView])
         any(output.is_gated for output in outputs) and not is_one_pair
     ):
         return (x_tiles,)[: tile.tma]  # A tile's weights are no box of any one tensor.
+    if tile.splits > 1 and any(output.end_row > layout.rows for output in outputs):
+        return (x_tiles,)[: tile.tma]  # Sums of rows past the last would be stored as those of the first.
     if is_one_pair:
         second = outputs[0].starts[1]
         shape, strides = ((rows - second) // 8, 2, 8, length), (8 * length, second * length, length, 1)

@@ -87,11 +87,12 @@ def test_tiles_that_only_a_table_would_choose(scheme, tile):
 
 @pytest.mark.parametrize("scheme", [W4A16, W8A8], ids=str)
 @pytest.mark.parametrize("weights", [[(0,), (1,)], [(0, 1)], [(1, 0)]], ids=["siblings", "pair", "reversed"])
-def test_weights_by_tma(scheme, weights):
+@pytest.mark.parametrize("splits", [1, 2])
+def test_weights_by_tma(scheme, weights, splits):
     results = [product(w[0]) if len(w) == 1 else call("sub", *map(product, w)) for w in weights]
     outputs = tuple(Output(w, result, torch.float16) for w, result in zip(weights, results, strict=True))
     spec = GemmSpec(scheme, 256, (150, 150), torch.float16, (), outputs)
-    check(spec, 35, plan=launch.plan_for(spec, H100, Family(None, TUNED["halves"])))
+    check(spec, 35, plan=launch.plan_for(spec, H100, Family(64, TUNED["halves"]._replace(splits=splits))))
 
 
 def test_bands_of_row_tiles_cover_the_output():
