@@ -181,8 +181,12 @@ def _capture_stream() -> torch.cuda.Stream:
 
 
 @cache
-def _graph_memory() -> torch.cuda.MemPool:
-    return torch.cuda.MemPool()
+def _lasting_graph() -> torch.cuda.CUDAGraph:
+    """Keeps alive the memory pool that all the others share."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        torch.zeros(1, device="cuda")
+    return graph
 
 
 def microseconds(calls: Sequence[Callable[[], object]], milliseconds: float = 20) -> float:
@@ -198,7 +202,7 @@ def microseconds(calls: Sequence[Callable[[], object]], milliseconds: float = 20
 
     # Each replay starts with a gap of a few microseconds, which a short call has to share with many others.
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    graph = torch.cuda.CUDAGraph()
+    graph, pool = torch.cuda.CUDAGraph(), _lasting_graph().pool()
     torch.cuda.synchronize()
     with torch.cuda.stream(_capture_stream()):
         calls[0]()
@@ -208,7 +212,7 @@ def microseconds(calls: Sequence[Callable[[], object]], milliseconds: float = 20
         end.record()
         torch.cuda.synchronize()
         calls = list(calls) * math.ceil(min(24 / len(calls), 2 / start.elapsed_time(end)))
-        graph.capture_begin(_graph_memory().id)
+        graph.capture_begin(pool)
         for call in calls:
             call()
         graph.capture_end()
