@@ -85,7 +85,8 @@ def _main_loop(listing: str) -> list[str]:
             destination = re.search(r"BRA.*(\.L_x_\d+)", line)
             if destination and destination[1] in labels:
                 loops.append(instructions[labels[destination[1]] :])
-    if loops := [loop for loop in loops if "MMA" in "".join(loop)]:
+    # A wait for TMA retries after the kernel's end, and its jump back is no loop.
+    if loops := [loop for loop in loops if "MMA" in "".join(loop) and "EXIT" not in loop]:
         return min(loops, key=len)
     # ptxas unrolls some short loops altogether.
     places = [index for index, instruction in enumerate(instructions) if "MMA" in instruction.split()[0]]

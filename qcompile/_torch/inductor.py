@@ -13,6 +13,7 @@ from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codecache import CppPythonBindingsCodeCache, write
 from torch._inductor.exc import InvalidCxxCompiler
 from torch._inductor.graph import GraphLowering
+from torch._inductor.runtime.triton_compat import triton_key
 from torch._inductor.virtualized import V
 from torch.fx import GraphModule
 
@@ -86,17 +87,23 @@ def build_cpp(
 
 
 def warm_up_cpp_toolchain(flags: Sequence[str], headers: tuple[str, ...]) -> None:
-    """In the background, probes the CPU and precompiles Inductor's headers and ours."""
+    """In the background, probes the CPU, precompiles Inductor's headers and ours, and hashes Triton."""
     # An import gives up the GIL at every file, and would take seconds in a thread beside Dynamo.
     importlib.import_module("torch.utils.cpp_extension")
 
-    def warm_up() -> None:
-        # Whatever fails here fails again, and is reported, where a kernel is needed.
-        with suppress(Exception):
-            CppPythonBindingsCodeCache.load_pybinding_async([], "")
-            _code_cache(headers).load_pybinding_async([], "", extra_flags=flags)
+    def build_headers() -> None:
+        CppPythonBindingsCodeCache.load_pybinding_async([], "")
+        _code_cache(headers).load_pybinding_async([], "", extra_flags=flags)
 
-    threading.Thread(target=warm_up, name="qcompile toolchain").start()
+    # Inductor's cache keys cover Triton's library, which takes almost half a second to hash.
+    for step in (build_headers, triton_key):
+        threading.Thread(target=_quietly, args=[step], name="qcompile warm-up").start()
+
+
+def _quietly(step: Callable[[], object]) -> None:
+    """Whatever fails here fails again, and is reported, where it is needed."""
+    with suppress(Exception):
+        step()
 
 
 class DirectCall(NamedTuple):

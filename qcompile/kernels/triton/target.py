@@ -1,5 +1,6 @@
 """The `Target` for a CUDA device, and for an emulated one."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -44,11 +45,12 @@ class TritonTarget:
         return self._dispatcher(spec).kernel_names
 
     def sources(self, spec: GemmSpec) -> dict[str, str]:
-        plans = launch.all_plans(spec, self.gpu)
         files = {}
-        for index, kernel in enumerate(dict.fromkeys(kernel for plan in plans for kernel in plan.kernels)):
-            files[f"{index}_{kernel.name}.py"] = kernel.source
-            files[f"{index}_{kernel.name}.ptx"] = offline.compile_for(kernel, self.gpu).asm["ptx"]
+        for kernel in (kernel for plan in launch.all_plans(spec, self.gpu) for kernel in plan.kernels):
+            # Kernels of other layers have the same names, and go into the same folder.
+            stem = f"{kernel.name}_{hashlib.sha256(repr(kernel).encode()).hexdigest()[:6]}"
+            files[f"{stem}.py"] = kernel.source
+            files[f"{stem}.ptx"] = offline.compile_for(kernel, self.gpu).asm["ptx"]
         return files
 
     def emit(self, graph: Graph, x: Node, packed: list[Node], operands: list[Node], spec: GemmSpec) -> Node:

@@ -157,7 +157,9 @@ def registers(arithmetic: Arithmetic, tile: Tile) -> int:
     input_rows = arithmetic.terms * tile.block_m * tile.folds
     weight_rows, threads = tile.block_n * tile.folds, 32 * tile.warps
     sums = weight_rows * input_rows // threads
-    count = sums + (sums // tile.halves if arithmetic.sums_each_dot else 0)
+    # The next dot of a turn starts before the last one's sums have all been added.
+    temporary = sums // tile.halves * (2 if arithmetic.depth == BLOCK_K else 3) // 2
+    count = sums + (temporary if arithmetic.sums_each_dot else 0)
     if arithmetic.layout.in_words:
         # For `mma`, Triton also spreads warps along M, and those unpack the same weights.
         copies = 1 if arithmetic.gpu.has_wgmma or input_rows == 16 else 2

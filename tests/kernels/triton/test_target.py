@@ -51,6 +51,7 @@ def test_every_reported_kernel_has_source_and_ptx():
     x, weights, _ = cases.random_arguments(spec, 2)
     lowered(target, spec, 3)(x, *target.pack(weights, W4A16))
     assert names
+    assert sources.keys().isdisjoint(target.sources(cases.plain(W4A16, 128, 640, torch.bfloat16)))
     for name in names:
         for suffix, marker in ((".py", f"def {name}("), (".ptx", f".entry {name}(")):
             assert any(file.endswith(suffix) and marker in text for file, text in sources.items())
