@@ -3,7 +3,7 @@
     python -m benchmarks.compile_time [--models gpt2 bert] [--stacks qcompile inductor] [--depths 6 60]
 
 The clock covers quantizing, compiling and one call; importing torch and loading the model come before it.
-Cold starts from an empty cache directory, and warm is the next process on the same one. Precompiled C++
+Cold starts from an empty cache directory, and warm is the median of the next three on it. Precompiled C++
 headers live outside that directory; with --new-machine the cold process has to build those too. Language
 models run one decode step on a static cache; BERT runs 128 tokens and ViT one image.
 """
@@ -37,6 +37,7 @@ MODELS = {
 STACKS = ("qcompile", "inductor", "torchao")
 PHASES = ("total", "dynamo", "pack", "backend")
 STEPS = 30
+WARM_RUNS = 3
 
 
 def load(name: str, depth: int | None) -> tuple[Any, dict[str, Any]]:
@@ -114,11 +115,13 @@ def cold_and_warm(name: str, stack: str, depth: int | None, new_machine: bool) -
             {"TMPDIR": folder} if new_machine else {}
         )
         command = [sys.executable, "-m", __spec__.name, "--child", json.dumps([name, stack, depth])]
-        for state in ("cold", "warm"):
+        runs = []
+        for _ in range(1 + WARM_RUNS):
             child = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
             if child.returncode:
                 sys.exit(child.stderr)
-            result[state] = json.loads(child.stdout.splitlines()[-1])
+            runs.append(json.loads(child.stdout.splitlines()[-1]))
+    result |= {"cold": runs[0], "warm": sorted(runs[1:], key=lambda run: run["total"])[WARM_RUNS // 2]}
     cells = [f"{result[state][phase]:.1f}" for state in ("cold", "warm") for phase in PHASES]
     label = f"{name} x{depth}" if depth else name
     print(f"| {label} | {stack} | {' | '.join(cells)} | {result['warm']['step ms']:.1f} |", flush=True)
