@@ -123,8 +123,9 @@ def by_rule(arithmetic: Arithmetic, most_rows: int | None) -> Tile:
             split(arithmetic, t, min(2 * arithmetic.gpu.multiprocessors // programs(t), affordable))
             for t in tiles
         ]
-    busy = (tile for tile in tiles if programs(tile) >= 0.9 * arithmetic.gpu.multiprocessors)
-    return next(busy, None) or max(tiles, key=programs)
+    busy = [tile for tile in tiles if programs(tile) >= 0.9 * arithmetic.gpu.multiprocessors]
+    # Past four splits, a narrower tile is the cheaper way to more programs.
+    return min(busy, key=lambda tile: tile.splits > 4) if busy else max(tiles, key=programs)
 
 
 def candidates(arithmetic: Arithmetic, rows: int) -> list[Tile]:
