@@ -88,9 +88,9 @@ def _main_loop(listing: str) -> list[str]:
     # A wait for TMA retries after the kernel's end, and its jump back is no loop.
     if loops := [loop for loop in loops if "MMA" in "".join(loop) and "EXIT" not in loop]:
         return min(loops, key=len)
-    # ptxas unrolls some short loops altogether.
+    # ptxas unrolls some short loops altogether, and mixes the epilogue into their last turns.
     places = [index for index, instruction in enumerate(instructions) if "MMA" in instruction.split()[0]]
-    return instructions[places[0] : places[-1]] if places else []
+    return instructions[places[0] : places[len(places) // 2]] if places else []
 
 
 def races(loop: list[str]) -> list[str]:

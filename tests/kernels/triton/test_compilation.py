@@ -68,6 +68,14 @@ def test_main_loops(layer):
             assert not (in_fragment_order and code.opcodes("^STS")), f"{kernel.name} leaves registers"
 
 
+@pytest.mark.parametrize("architecture", slow_except(["sm_90"], EMULATED))
+def test_quantizing_in_the_epilogue_does_not_spill(architecture):
+    gpu, spec = EMULATED[architecture], replace(cases.plain(W8A8, 16384, 4096, torch.bfloat16), feeds=W8A8)
+    plan = plan_at(spec, 2048, gpu)
+    assert "fed" in sass.main_loop(plan).parameters
+    assert sass.disassemble(sass.main_loop(plan), gpu).spilled_bytes == 0
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("name", ["W4A16", "W4A16-g128"])
 def test_small_m_int4_stays_within_its_instruction_budget(name, dtype):
