@@ -128,8 +128,7 @@ def kernels(arithmetic: Arithmetic, family: Family, inline_ptx: bool) -> list[Ke
     found = [generator.input()] if arithmetic.prepares_input and not arithmetic.spec.is_fed else []
     found.append(generator.tiled("gemm", family))
     if tile.splits > 1:
-        assert family.most_rows
-        tile = Tile(2 if family.most_rows <= 32 else 4, 256, 4, 1, tile.splits)
+        tile = Tile(2, 256, 4, 1, tile.splits)
         found.append(generator.tiled("reduce", family._replace(tile=tile)))
     if arithmetic.fed and not generator.quantizes_in_epilogue(tile):
         found.append(_Generator(arithmetic.fed, inline_ptx).input("out0", "fed", generator.scale_to_feed))

@@ -107,25 +107,31 @@ def tile_for(arithmetic: Arithmetic, most_rows: int | None) -> Tile:
 
 def by_rule(arithmetic: Arithmetic, most_rows: int | None) -> Tile:
     """The largest tile that leaves work for every multiprocessor, or else the one that leaves most."""
-    rows = most_rows or TYPICAL_LARGE_M
+    rows, multiprocessors = most_rows or TYPICAL_LARGE_M, arithmetic.gpu.multiprocessors
 
     def programs(tile: Tile) -> int:
         return sum(column_tiles(arithmetic, tile)) * ceil_div(rows, tile.block_m) * tile.splits
+
+    def is_busy(tile: Tile) -> bool:
+        return programs(tile) >= 0.9 * multiprocessors
+
+    def shared_out(tile: Tile) -> Tile:
+        # Streaming weights takes two blocks on a multiprocessor, so that one loads while the other unpacks.
+        # Partial sums are written and read again, so they are kept to half the size of the weights.
+        affordable = arithmetic.spec.k * arithmetic.spec.scheme.weights.bits // (64 * rows)
+        enough = 4 if is_busy(tile._replace(splits=4)) else _MOST_SPLITS
+        return split(arithmetic, tile, min(2 * multiprocessors // programs(tile), affordable, enough))
 
     tiles = candidates(arithmetic, rows)
     # Narrower tiles only share the work out. With fewer rows, each weight would be unpacked more often.
     tiles = [tile for tile in tiles if tile.block_m >= min(tiles[0].block_m, 64)]
     if rows <= 64:
-        # Streaming weights takes two blocks on a multiprocessor, so that one loads while the other unpacks.
-        # Partial sums are written and read again, so they are kept to half the size of the weights.
-        affordable = arithmetic.spec.k * arithmetic.spec.scheme.weights.bits // (64 * rows)
-        tiles = [
-            split(arithmetic, t, min(2 * arithmetic.gpu.multiprocessors // programs(t), affordable))
-            for t in tiles
-        ]
-    busy = [tile for tile in tiles if programs(tile) >= 0.9 * arithmetic.gpu.multiprocessors]
-    # Past four splits, a narrower tile is the cheaper way to more programs.
-    return min(busy, key=lambda tile: tile.splits > 4) if busy else max(tiles, key=programs)
+        tiles = list(map(shared_out, tiles))
+        # A wide tile takes fewer instructions a weight, which counts where unpacking is most of a long loop.
+        is_bound_by_unpacking = rows <= 16 and arithmetic.layout.in_words and arithmetic.layout.blocks >= 64
+        if tiles[0].splits > 1 and programs(tiles[0]) < 1.5 * multiprocessors and not is_bound_by_unpacking:
+            return max(tiles, key=programs)
+    return next(filter(is_busy, tiles), None) or max(tiles, key=programs)
 
 
 def candidates(arithmetic: Arithmetic, rows: int) -> list[Tile]:

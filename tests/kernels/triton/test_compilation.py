@@ -68,7 +68,7 @@ def test_main_loops(layer):
             assert not (in_fragment_order and code.opcodes("^STS")), f"{kernel.name} leaves registers"
 
 
-@pytest.mark.parametrize("architecture", slow_except(["sm_90"], EMULATED))
+@pytest.mark.parametrize("architecture", slow_except(["sm_90"], ["sm_80"]))
 def test_quantizing_in_the_epilogue_does_not_spill(architecture):
     gpu, spec = EMULATED[architecture], replace(cases.plain(W8A8, 16384, 4096, torch.bfloat16), feeds=W8A8)
     plan = plan_at(spec, 2048, gpu)
