@@ -12,7 +12,6 @@ from torch._dynamo.device_interface import CudaInterface
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime.hints import DeviceProperties
-from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
@@ -21,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 
 @contextmanager
 def pretended_gpu(model: str, capability: int, multiprocessors: int, shared_memory: int) -> Iterator[Any]:
-    """Torch and Triton see this GPU. Yields the `wrappers` and `binaries` that Inductor goes on to build."""
+    """Torch and Triton see this GPU. Yields the wrappers that Inductor goes on to generate."""
     properties = SimpleNamespace(
         name=model,
         gcnArchName=model,
@@ -39,11 +38,7 @@ def pretended_gpu(model: str, capability: int, multiprocessors: int, shared_memo
         get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
     )
-    built = SimpleNamespace(wrappers=[], binaries=[])
-
-    def precompile(autotuner: Any, *_: Any, **__: Any) -> None:
-        # The rest of the real method loads the binary onto the GPU.
-        built.binaries.append(autotuner._precompile_config(autotuner.configs[0]).kernel)
+    wrappers: list[str] = []
 
     with ExitStack() as undo:
         for patch in (
@@ -55,8 +50,7 @@ def pretended_gpu(model: str, capability: int, multiprocessors: int, shared_memo
             mock.patch.object(CudaInterface, "is_bf16_supported", lambda **_: True),
             mock.patch("torch._inductor.scheduler.has_triton", lambda: True),
             mock.patch("torch._inductor.runtime.triton_helpers.set_driver_to_gpu", lambda: None),
-            mock.patch.object(CachingAutotuner, "precompile", precompile),
-            mock.patch.object(GraphLowering, "save_output_code", built.wrappers.append),
+            mock.patch.object(GraphLowering, "save_output_code", wrappers.append),
             torch._inductor.config.patch(
                 fx_graph_cache=False, compile_threads=1, use_static_cuda_launcher=False
             ),
@@ -64,7 +58,7 @@ def pretended_gpu(model: str, capability: int, multiprocessors: int, shared_memo
         ):
             undo.enter_context(patch)
         undo.callback(DeviceProperties.create.cache_clear)
-        yield built
+        yield wrappers
 
 
 def compile_on_fake_tensors(

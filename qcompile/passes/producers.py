@@ -19,7 +19,8 @@ def fuse_producers(graph: Graph, target_for: Callable[[torch.device], Target]) -
     epochs, symbols = ir.epochs(graph), ir.symbol_inputs(graph)
     for node in graph.find_nodes(op="call_function", target=qlinear):
         spec = spec_for(cast(str, node.args[3]))
-        if not spec.scheme.inputs:
+        is_residual_too = node.args[0] in cast(Any, node.args[2])
+        if not spec.scheme.inputs or is_residual_too:
             continue
         *views, made = _back_through_views(node)
         device = next(ir.value(step).device for step in (made, *views) if ir.value(step) is not None)
@@ -28,7 +29,8 @@ def fuse_producers(graph: Graph, target_for: Callable[[torch.device], Target]) -
 
         def is_private(step: Node, readers: Sequence[Node], node: Node = node) -> bool:
             others = step.users.keys() - set(readers)
-            return epochs[step] == epochs[node] and all(_size(user, symbols) is not None for user in others)
+            may_move = epochs[step] == epochs[node] and not ir.is_barrier(step)
+            return may_move and all(_size(user, symbols) is not None for user in others)
 
         path = [node, *views]
         if not all(is_private(step, [reader]) for reader, step in zip(path, [*views, made], strict=True)):

@@ -39,6 +39,11 @@ def hidden_read_twice(m, x):
     return m.b(hidden), hidden
 
 
+def hidden_is_the_residual(m, x):
+    hidden = m.a(x[0])
+    return hidden + m.b(hidden)
+
+
 CASES = {
     "spelled rms": (lambda m, x: m.a(spelled_rms(x, m.vector)), ["norm"]),
     "spelled layer norm": (lambda m, x: m.a(spelled_layer_norm(x, m.vector)), ["norm"]),
@@ -58,6 +63,8 @@ CASES = {
         ["norm feeds", "fed feeds", "fed"],
     ),
     "hidden read twice": (hidden_read_twice, ["", ""]),
+    "hidden is the residual too": (hidden_is_the_residual, ["", ""]),
+    "write before the norm": (lambda m, x: (m.a(F.rms_norm(F.relu(x, inplace=True), (WIDTH,))), x), ["norm"]),
     "one of two siblings": (lambda m, x: (m.c(m.a(x)), m.b(x)), ["", ""]),
 }
 

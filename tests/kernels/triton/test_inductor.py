@@ -43,8 +43,8 @@ def test_one_graph_serves_every_family_and_builds_each_when_needed(scheme):
 @pytest.fixture
 def wrappers():
     gpu_at.cache_clear()
-    with harness.pretended_gpu(*H100) as built:
-        yield built.wrappers
+    with harness.pretended_gpu(*H100) as generated:
+        yield generated
     gpu_at.cache_clear()
     dispatch.dispatcher_for.cache_clear()
 
