@@ -250,13 +250,14 @@ def checked(contender: Contender, layer: Layer, weight: Tensor, rows: Sequence[i
     torch._dynamo.config.recompile_limit = max(8, len(rows))  # Past it, a peer would run uncompiled.
     product = contender.build(layer, weight)
     inputs = {m: draw(m, layer.k, weight.device) for m in rows if m >= contender.fewest_rows}
+    spec = contender.scheme and layer.spec(contender.scheme)
+    siblings = spec and quantized(spec, weight)
     for m, x in inputs.items():
         exact = functional.linear(x, weight)
         # Rounding to int4 costs about 0.13 through a gate. A wrong kernel costs about 1.
         references = [(swiglu(exact) if layer.gated else exact, 0.25)]
-        if contender.scheme:
-            spec = layer.spec(contender.scheme)
-            references.append((torch.cat(qlinear(x, quantized(spec, weight), [], spec.key), 1), 2**-7))
+        if spec:
+            references.append((torch.cat(qlinear(x, siblings, [], spec.key), 1), 2**-7))
         if not all(relative_error(product(x), expected) < most for expected, most in references):
             raise ArithmeticError(f"wrong result at M = {m}")
     return inputs

@@ -185,6 +185,7 @@ class _Generator:
         fed = arithmetic.fed if finishes and self.quantizes_in_epilogue(tile) else None
         edges = list(accumulate(column_tiles(arithmetic, tile), initial=0))
         outputs = [self._view(index, *ends, tile, bool(fed)) for index, ends in enumerate(pairwise(edges))]
+        overruns = any(output.end_row > layout.rows for output in outputs)
 
         names = ["x", "codes", "groups"] if is_loop else ["x"]
         names += ["partials"] if tile.splits > 1 else []
@@ -198,7 +199,7 @@ class _Generator:
             template,
             f"{template}_{formats}_{tile.block_m}x{tile.block_n}",
             {name: dtypes[name] for name in names},
-            _descriptors(arithmetic, tile, outputs),
+            _descriptors(arithmetic, tile, outputs, overruns),
             Grid(tile.block_m, edges[-1], tile.splits if is_loop else 1),
             tile.warps,
             tile.stages,
@@ -207,7 +208,7 @@ class _Generator:
             tile=tile,
             tiles=edges[-1],
             outputs=outputs,
-            overruns=any(output.end_row > layout.rows for output in outputs),
+            overruns=overruns,
             fed=fed,
             given_scale=self.scale_to_feed,
         )
@@ -275,19 +276,19 @@ class _Generator:
         return _Code(operands, constants + statements, result)
 
 
-def _descriptors(arithmetic: Arithmetic, tile: Tile, outputs: list[_OutputView]) -> tuple[Descriptor, ...]:
+def _descriptors(
+    arithmetic: Arithmetic, tile: Tile, outputs: list[_OutputView], overruns: bool
+) -> tuple[Descriptor, ...]:
     layout, stride, terms = arithmetic.layout, arithmetic.input_stride, arithmetic.terms
     block = terms * tile.block_m, arithmetic.depth
     x_tiles = Descriptor("x_tiles", "x", (terms, stride), (stride, 1), block, per_row=True)
     rows, length, height = layout.slabs * layout.rows, layout.row_length, tile.block_n // tile.halves
     code_tiles = Descriptor("code_tiles", "codes", (rows, length), (length, 1), (height, length))
     is_one_pair = len(outputs) == 1 and outputs[0].is_gated and outputs[0].starts[0] == 0
-    if arithmetic.depth < layout.slab_depth or (
-        any(output.is_gated for output in outputs) and not is_one_pair
-    ):
-        return (x_tiles,)[: tile.tma]  # A tile's weights are no box of any one tensor.
-    if tile.splits > 1 and any(output.end_row > layout.rows for output in outputs):
-        return (x_tiles,)[: tile.tma]  # Sums of rows past the last would be stored as those of the first.
+    is_a_box = arithmetic.depth == layout.slab_depth and (is_one_pair or not any(o.is_gated for o in outputs))
+    # A split tile that overruns would store the sums of rows past the last as those of the first.
+    if not is_a_box or (overruns and tile.splits > 1):
+        return (x_tiles,)[: tile.tma]
     if is_one_pair:
         second = outputs[0].starts[1]
         shape, strides = ((rows - second) // 8, 2, 8, length), (8 * length, second * length, length, 1)

@@ -142,7 +142,7 @@ class _Builder(InterpreterBuilder):
     def create_inline_asm(
         self, text: str, constraints: str, inputs: list[TensorHandle], types: list[Any], pure: bool, pack: int
     ) -> Any:
-        if not pure:  # A prefetch, or a wait, which gives zero.
+        if not pure:  # A prefetch or a wait, whose result nothing reads.
             return SimpleNamespace(get_result=lambda index: TensorHandle(np.zeros(1, np.int32), tl.int32))
         if pack != 1 or any(dtype.scalar != tl.int32 for dtype in types):
             raise NotImplementedError("Inline PTX is emulated only on int32 values, one at a time.")
