@@ -48,6 +48,8 @@ class Launch(NamedTuple):
 
     spec: GemmSpec
     target: Target
+    rows: int | None
+    """M in the call that was traced, unless it depends on the data."""
     positions: tuple[int, ...]
     transposed: tuple[bool, ...]
     source_lines: tuple[dynamo.SourceLine | None, ...]

@@ -1,6 +1,7 @@
 """From Dynamo's graph to compiled code: the passes, in order."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -68,7 +69,7 @@ def build(
     trace.stage("pack")
 
     # Kernels build in the background from here on. Any earlier, they would stall the threads that pack.
-    kernels = [launch.target.prepare(launch.spec) for launch in launches.values()]
+    kernels = _prepare(list(launches.values()))
     trace.stage("generate")
 
     kept = lower(graph, launches, packed)
@@ -81,6 +82,16 @@ def build(
     run = _compile(graph, module, examples, options, list(launches.values()), trace)
     trace.stage("inductor")
     return Program(run, kept, list(launches.values()), kernels, list(decisions.values()), only_read)
+
+
+def _prepare(launches: list[Launch]) -> list[list[str]]:
+    """Returns the names of each launch's kernels."""
+    together = defaultdict(list)
+    for launch in launches:
+        together[launch.target, launch.rows].append(launch.spec)
+    for (target, rows), specs in together.items():
+        target.prepare(specs, rows)
+    return [launch.target.kernel_names(launch.spec) for launch in launches]
 
 
 def _compile(

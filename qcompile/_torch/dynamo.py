@@ -1,8 +1,9 @@
 """Dynamo: the graphs that it hands over, its guards, and the frames around a compiled call."""
 
 import inspect
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -65,6 +66,12 @@ def example_input(value: Any) -> Any:
         return value
     with fake_mode():
         return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
+
+
+def traced_count(sizes: Sequence[Any]) -> int | None:
+    """Their product in the call that is being traced, unless it depends on the data. It adds no guard."""
+    hints = [size.node.hint if isinstance(size, SymInt) else size for size in sizes]
+    return None if None in hints else math.prod(hints)
 
 
 def is_plain_tensor(value: Any) -> bool:

@@ -4,7 +4,7 @@ import importlib
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -98,6 +98,11 @@ def warm_up_cpp_toolchain(flags: Sequence[str], headers: tuple[str, ...]) -> Non
     # Inductor's cache keys cover Triton's library, which takes almost half a second to hash.
     for step in (build_headers, triton_key):
         threading.Thread(target=_quietly, args=[step], name="qcompile warm-up").start()
+
+
+def in_background(step: Callable[[], object]) -> None:
+    """In the threads that build Inductor's own kernels, of which `compile_threads` sets the number."""
+    AsyncCompile.submit(partial(_quietly, step))
 
 
 def _quietly(step: Callable[[], object]) -> None:

@@ -31,8 +31,11 @@ class Target(Protocol):
     def pack(self, weights: Sequence[QuantizedWeight], scheme: Scheme) -> list[Tensor]:
         """Lays sibling weights out for the kernels: one copy for every M, input dtype and epilogue."""
 
-    def prepare(self, spec: GemmSpec) -> list[str]:
-        """Gets the spec's kernels ready, or starts to, and returns their names for the report."""
+    def prepare(self, specs: Sequence[GemmSpec], rows: int | None) -> None:
+        """Starts to build, in parallel, the kernels of specs whose first call has this M, if it is known."""
+
+    def kernel_names(self, spec: GemmSpec) -> list[str]:
+        """For the report. The list may grow as other M are met."""
 
     def sources(self, spec: GemmSpec) -> dict[str, str]:
         """The generated code, by file name."""

@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph, Node
 
 from qcompile import epilogue, ir, numerics
+from qcompile._torch import dynamo
 from qcompile.gemm import GemmSpec, Operand, Output, qlinear
 from qcompile.patterns import CHAINS, Chain, Region
 from qcompile.patterns.chain import operand_kind
@@ -118,6 +119,7 @@ def _emit(
         x = flattened(graph, first.x, 2)
         weights = [linears[node].weight for node in products]
         fused = ir.call(graph, qlinear, x, weights, tensors, spec.key)
+        fused.meta["rows"] = dynamo.traced_count(ir.value(first.x).shape[:-1])
     for weight in weights:
         _move_before(fused, weight)
 

@@ -24,6 +24,7 @@ def find_launches(graph: Graph, target_for: Callable[[Any], Target]) -> dict[Nod
             launches[node] = Launch(
                 spec,
                 target,
+                rows=node.meta["rows"],
                 positions=tuple(positions[weight] for weight in weights),
                 transposed=tuple(matrix not in positions for matrix in matrices),
                 source_lines=tuple(map(dynamo.source_line, node.args[1])),

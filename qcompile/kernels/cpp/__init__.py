@@ -30,8 +30,11 @@ class CppTarget:
     def pack(self, weights: Sequence[QuantizedWeight], scheme: Scheme) -> list[Tensor]:
         return [pack(weights, scheme, self.isa)]
 
-    def prepare(self, spec: GemmSpec) -> list[str]:
-        launch.start_build(spec, self.isa)
+    def prepare(self, specs: Sequence[GemmSpec], rows: int | None) -> None:
+        for spec in specs:
+            launch.start_build(spec, self.isa)
+
+    def kernel_names(self, spec: GemmSpec) -> list[str]:
         return [launch.kernel_name(spec, self.isa)]
 
     def sources(self, spec: GemmSpec) -> dict[str, str]:

@@ -31,10 +31,13 @@ class Dispatcher:
         first_operand = 1 + len(self.arithmetic.layout.dtypes)
         self._from_the_model = 0, *range(first_operand, first_operand + len(spec.operands))
         self._plans: dict[tiles.Family, launch.Plan] = {}
+        self._started: set[tiles.Family] = set()
         self._lock = threading.Lock()
         self._bound = lru_cache(_REMEMBERED_SIZES)(self._bind)
         self.kernel_names: list[str] = []
         """Of the kernels that have been needed so far."""
+        self.companions: set[Dispatcher] = set()
+        """Those that some graph calls with the same M. When one meets a new family, all are about to."""
 
     def __call__(self, *arguments: Any) -> None:
         *tensors, m = arguments
@@ -44,11 +47,22 @@ class Dispatcher:
         if m:
             self._bound(m)(*tensors)
 
+    def start_building(self, m: int) -> None:
+        spec, gpu = self.arithmetic.spec, self.arithmetic.gpu
+        family = tiles.family_for(self.arithmetic, m)
+        if family not in self._started:
+            self._started.add(family)
+            trial = [] if self._is_emulated else selfcheck.kernels_to_try(spec, gpu, family)
+            kernels = [*trial, *launch.plan_for(spec, gpu, family).kernels]
+            offline.start_building(kernels, gpu, None if self._is_emulated else self._device)
+
     def plan(self, m: int) -> launch.Plan:
         spec, gpu = self.arithmetic.spec, self.arithmetic.gpu
         family = tiles.family_for(self.arithmetic, m)
         with self._lock:
             if family not in self._plans:
+                for dispatcher in (self, *self.companions):
+                    dispatcher.start_building(m)
                 inline_ptx = self._is_emulated or selfcheck.may_use_inline_ptx(
                     spec, gpu, family, self._device, self._launcher
                 )

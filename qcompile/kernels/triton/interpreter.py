@@ -25,7 +25,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from qcompile.kernels.triton import ptx_interpreter
 
 LANGUAGE_LOCK = threading.Lock()
-"""Held while `triton.language` is patched, during which nothing can be compiled."""
+"""Held while `triton.language` is patched, during which no kernel can be traced."""
 
 _STORED_AS_BITS = {
     tl.bfloat16: (torch.bfloat16, torch.uint16),

@@ -9,14 +9,17 @@ from pathlib import Path
 
 import torch
 import triton
-from triton.runtime.cache import get_cache_manager
+from triton.runtime.cache import CacheManager, get_cache_manager
 
 from qcompile import epilogue, numerics
 from qcompile.gemm import GemmSpec, Output, qlinear
 from qcompile.kernels.triton import launch, layout
+from qcompile.kernels.triton.codegen import Kernel
 from qcompile.kernels.triton.devices import Gpu
 from qcompile.kernels.triton.tiles import Family, Tile
 from qcompile.schemes import FP8_MAX
+
+_VERDICT = "qcompile-verdict"
 
 _FEWEST_BLOCKS = 9
 """More than one of the longest groups."""
@@ -29,15 +32,24 @@ def may_use_inline_ptx(
     spec: GemmSpec, gpu: Gpu, family: Family, device: torch.device, launcher: launch.Launcher
 ) -> bool:
     """Whether the fast kernels are right here. Raises if the plain ones that replace them are wrong too."""
-    tile = family.tile._replace(splits=min(family.tile.splits, 2))
     for inline_ptx in (True, False):
-        plan = launch.plan_for(_sample_of(spec, tile), gpu, family._replace(tile=tile), inline_ptx)
-        if _verdict(plan, device, launcher):
+        if _verdict(_trial(spec, gpu, family, inline_ptx), device, launcher):
             return inline_ptx
     raise RuntimeError(
         f"qcompile's {spec.scheme} kernels give wrong results on {gpu.model} with Triton "
         f"{triton.__version__}; choose another scheme or Triton version, and please report this."
     )
+
+
+def kernels_to_try(spec: GemmSpec, gpu: Gpu, family: Family) -> list[Kernel]:
+    """Those that `may_use_inline_ptx` will run first: none, if it has its verdict."""
+    plan = _trial(spec, gpu, family, inline_ptx=True)
+    return [] if _verdicts(plan).get_file(_VERDICT) else plan.kernels
+
+
+def _trial(spec: GemmSpec, gpu: Gpu, family: Family, inline_ptx: bool) -> launch.Plan:
+    tile = family.tile._replace(splits=min(family.tile.splits, 2))
+    return launch.plan_for(_sample_of(spec, tile), gpu, family._replace(tile=tile), inline_ptx)
 
 
 def _sample_of(spec: GemmSpec, tile: Tile) -> GemmSpec:
@@ -50,13 +62,17 @@ def _sample_of(spec: GemmSpec, tile: Tile) -> GemmSpec:
     return GemmSpec(spec.scheme, k, (width,) * count, spec.input_dtype, (), (output,))
 
 
-def _verdict(plan: launch.Plan, device: torch.device, launcher: launch.Launcher) -> bool:
+def _verdicts(plan: launch.Plan) -> CacheManager:
     identity = repr((plan.arithmetic.gpu, triton.__version__, plan.kernels))
-    store = get_cache_manager(hashlib.sha256(identity.encode()).hexdigest())
-    if path := store.get_file("qcompile-verdict"):
+    return get_cache_manager(hashlib.sha256(identity.encode()).hexdigest())
+
+
+def _verdict(plan: launch.Plan, device: torch.device, launcher: launch.Launcher) -> bool:
+    store = _verdicts(plan)
+    if path := store.get_file(_VERDICT):
         return Path(path).read_text() == "right"
     is_right = _matches_specification(plan, device, launcher)
-    store.put("right" if is_right else "wrong", "qcompile-verdict", binary=False)
+    store.put("right" if is_right else "wrong", _VERDICT, binary=False)
     return is_right
 
 

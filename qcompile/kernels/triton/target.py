@@ -41,7 +41,14 @@ class TritonTarget:
     def pack(self, weights: Sequence[QuantizedWeight], scheme: Scheme) -> list[Tensor]:
         return layout.pack(weights, scheme, self.gpu)
 
-    def prepare(self, spec: GemmSpec) -> list[str]:
+    def prepare(self, specs: Sequence[GemmSpec], rows: int | None) -> None:
+        dispatchers = dict.fromkeys(map(self._dispatcher, specs))
+        for dispatcher in dispatchers:
+            dispatcher.companions = dispatcher.companions.union(dispatchers)
+            if rows:
+                dispatcher.start_building(rows)
+
+    def kernel_names(self, spec: GemmSpec) -> list[str]:
         return self._dispatcher(spec).kernel_names
 
     def sources(self, spec: GemmSpec) -> dict[str, str]:

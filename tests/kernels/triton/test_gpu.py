@@ -93,7 +93,7 @@ def test_a_layer_that_fills_the_gpu_is_right_every_time(scheme):
         (expected,) = qlinear(x, as_multiplied(spec, weights), [], spec.key)
         torch.testing.assert_close(first, expected, rtol=2**-7, atol=2**-7)
         assert all(torch.equal(again, first) for again in later)
-    assert not any("without inline PTX" in name for name in target.prepare(spec))
+    assert not any("without inline PTX" in name for name in target.kernel_names(spec))
 
 
 @pytest.mark.parametrize(("scheme", "family"), FED.values(), ids=FED)

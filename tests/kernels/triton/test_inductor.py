@@ -26,7 +26,7 @@ from tests.support import graph_count
 def test_one_graph_serves_every_family_and_builds_each_when_needed(scheme):
     dispatch.dispatcher_for.cache_clear()
     spec, target = fused_spec(scheme, 48, 1024, torch.bfloat16), target_for(torch.device("cpu"), "sm_90")
-    reported, expected = target.prepare(spec), set()
+    reported, expected = target.kernel_names(spec), set()
     layer = lowered(target, spec, len(layout.Layout(scheme, spec.k, spec.widths, H100).dtypes))
     compiled = torch.compile(layer, fullgraph=True, dynamic=False)
     for m in (5, 16, 17, 65):

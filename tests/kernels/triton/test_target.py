@@ -1,5 +1,7 @@
 """The target as the compiler uses it, under emulation."""
 
+import queue
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -9,6 +11,7 @@ import triton
 import triton.language as tl
 
 from qcompile.kernels.triton import target_for
+from qcompile.kernels.triton.dispatch import dispatcher_for
 from qcompile.kernels.triton.interpreter import interpret
 from qcompile.schemes import HEAD, Scheme, WeightFormat
 from tests.kernels import cases
@@ -47,7 +50,7 @@ def test_other_devices_are_refused():
 def test_every_reported_kernel_has_source_and_ptx():
     target = target_for(CPU, "sm_90")
     spec = cases.plain(W4A16, 128, 512, torch.bfloat16)
-    sources, names = target.sources(spec), target.prepare(spec)
+    sources, names = target.sources(spec), target.kernel_names(spec)
     x, weights, _ = cases.random_arguments(spec, 2)
     lowered(target, spec, 3)(x, *target.pack(weights, W4A16))
     assert names
@@ -55,6 +58,27 @@ def test_every_reported_kernel_has_source_and_ptx():
     for name in names:
         for suffix, marker in ((".py", f"def {name}("), (".ptx", f".entry {name}(")):
             assert any(file.endswith(suffix) and marker in text for file, text in sources.items())
+
+
+def test_kernels_build_side_by_side_before_their_first_call(monkeypatch):
+    both_building, built = threading.Barrier(2, timeout=60), queue.Queue()
+
+    def compile_with_another(source, **_):
+        both_building.wait()
+        built.put(source.fn.src)
+        return SimpleNamespace(metadata=SimpleNamespace(shared=0))
+
+    monkeypatch.setattr(triton, "compile", compile_with_another)
+    with ThreadPoolExecutor(2) as pool:
+        monkeypatch.setattr("torch._inductor.async_compile.AsyncCompile.submit", pool.submit)
+        specs = [cases.plain(W4A16, n, 128, torch.bfloat16) for n in (1111, 2222)]
+        target_for(CPU, "sm_90").prepare([*specs, *specs], rows=3)
+        first = {built.get(timeout=60) for _ in specs}
+        # One layer meets a new M, and its companion's kernel is built too.
+        dispatcher_for(specs[0].key, "cpu", "sm_90").plan(3000)
+        second = {built.get(timeout=60) for _ in specs}
+    assert len(first | second) == 4
+    assert built.empty()
 
 
 def test_int4_in_groups_of_64_takes_four_and_a_half_bits():
