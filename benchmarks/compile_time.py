@@ -59,7 +59,7 @@ def load(name: str, depth: int | None) -> tuple[Any, dict[str, Any]]:
     return model, {"input_ids": torch.tensor([[108]]), "past_key_values": cache}
 
 
-class _Stages(logging.Handler):
+class Stages(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.seconds: Counter[str] = Counter()
@@ -78,7 +78,7 @@ def first_result(name: str, stack: str, depth: int | None) -> dict[str, float]:
     torch.manual_seed(0)
     model, inputs = load(name, depth)
     expected = model(**copy.deepcopy(inputs))[0]
-    stages, log = _Stages(), logging.getLogger("qcompile")
+    stages, log = Stages(), logging.getLogger("qcompile")
     log.setLevel(logging.DEBUG)
     log.addHandler(stages)
     if stack == "torchao":

@@ -27,7 +27,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from benchmarks.sass import SCHEMES, layer, runs_on
-from qcompile import numerics
+from qcompile import algorithms, numerics
 from qcompile.gemm import GemmSpec, qlinear
 from qcompile.kernels.triton import layout
 from qcompile.kernels.triton.devices import gpu_at
@@ -72,11 +72,8 @@ class Contender(NamedTuple):
 
 
 def quantized(spec: GemmSpec, weight: Tensor) -> list[numerics.QuantizedWeight]:
-    siblings = [numerics.quantize_weight(part, spec.scheme.weights) for part in weight.split(spec.widths)]
-    if spec.scheme.inputs and spec.scheme.inputs.is_static:
-        scale = torch.full((1,), 6 / FP8_MAX, device=weight.device)
-        return [sibling._replace(input_scale=scale) for sibling in siblings]
-    return siblings
+    # A static scale covers inputs of six standard deviations.
+    return algorithms.stand_ins(weight.split(spec.widths), spec.scheme, weight.new_full((1, spec.k), 6))
 
 
 def pack(spec: GemmSpec, siblings: list[numerics.QuantizedWeight]) -> list[Tensor]:

@@ -23,6 +23,8 @@ from qcompile.schemes import HEAD, InputFormat, Scheme, WeightFormat
 
 SCHEMES = {
     "W4A16": Scheme(WeightFormat("int4", 64, symmetric=False)),
+    "W4A16-scaled": Scheme(WeightFormat("int4", 64, symmetric=False, column_scaled=True)),
+    "W4A16-hqq": Scheme(WeightFormat("int4", 64, symmetric=False, offsets=True)),
     "W4A16-g32": Scheme(WeightFormat("int4", 32, symmetric=False)),
     "W4A16-g128": Scheme(WeightFormat("int4", 128, symmetric=False)),
     "W8A16": Scheme(WeightFormat("int8")),

@@ -6,12 +6,16 @@ import sys
 import time
 from collections.abc import Sequence
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import torch
 
 import qcompile
+from qcompile.algorithms import needs_calibration
+from qcompile.calibration.batches import batches_of_text
 from qcompile.options import LAYER_OPTIONS, parse
+from qcompile.recipes import resolve
 
 
 class _Clock:
@@ -35,11 +39,13 @@ class _Clock:
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = _parser()
     given = vars(parser.parse_args(arguments))
-    name, prompt, tokens, device, dtype = (
-        given.pop(key) for key in ("model", "prompt", "tokens", "device", "dtype")
+    name, prompt, tokens, device, dtype, file = (
+        given.pop(key) for key in ("model", "prompt", "tokens", "device", "dtype", "calibration")
     )
     try:
-        parse(given)
+        if needs_calibration(resolve(parse(given).choices, is_gpu=False, has_fp8=True)) and not file:
+            parser.error("this --mode or --algorithm needs some text to calibrate on; add --calibration FILE")
+        calibration = _read(file) if file else None
         import transformers
 
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
@@ -66,6 +72,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         return str(text).strip(), clock.tokens_per_second()
 
     float_text, float_rate = generate()
+    if calibration:
+        batches = batches_of_text(calibration, tokenizer, model.config)
+        print(f"Calibrating on {sum(map(torch.numel, batches))} tokens.", file=sys.stderr)
+        given = qcompile.calibrate(model, batches, given)
     print("Compiling; a first run takes a minute or so.", file=sys.stderr)
     model.compile(backend="qcompile", options=given)
     text, rate = generate()
@@ -79,6 +89,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
         f"{'eager ' + str(model.dtype).removeprefix('torch.'):24}{float_rate:10.1f}{float_bytes / 1e6:22.0f}"
     )
     print(f"{'qcompile ' + given.get('weights', 'int8'):24}{rate:10.1f}{read_bytes / 1e6:22.0f}")
+
+
+def _read(file: Path) -> str:
+    try:
+        text = file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{file} is not UTF-8 text ({error}); save it as that") from error
+    if not text.strip():
+        raise ValueError(f"{file} is empty; give some text like what the model will meet")
+    return text
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -98,6 +118,7 @@ def _parser() -> argparse.ArgumentParser:
             metavar="|".join(by_text),
             default=argparse.SUPPRESS,
         )
+    parser.add_argument("--calibration", type=Path, metavar="FILE", help="UTF-8 text to calibrate on")
     parser.add_argument("--exclude", nargs="+", metavar="GLOB", default=argparse.SUPPRESS)
     parser.add_argument("--dump", metavar="DIRECTORY", default=argparse.SUPPRESS)
     return parser

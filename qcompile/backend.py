@@ -25,6 +25,7 @@ from qcompile.kernels.cpp.launch import warm_up
 from qcompile.options import parse
 from qcompile.plan import Decision, Paths, plan
 from qcompile.weights import store, watch
+from qcompile.weights.logical import Member
 
 # `torch.compile` imports this module and then traces for seconds on one core, so another has time to spare.
 if not torch.cuda.is_initialized():
@@ -111,8 +112,8 @@ class CompiledGraph:
     def _identity(self, decisions: Sequence[Decision]) -> Hashable:
         """All that the compiled code depends on, of what can differ between calls of one graph."""
         options = self._options
-        schemes = tuple(decision.scheme for decision in decisions)
-        return schemes, options.emulate, options.cuda_graphs, options.dump, repr(options.inductor)
+        recipes = tuple(decision.recipe for decision in decisions)
+        return recipes, options.emulate, options.cuda_graphs, options.dump, repr(options.inductor)
 
     def _names(self, decisions: Sequence[Decision]) -> dict[int, str]:
         return {site.position: decision.path for site, decision in zip(self._sites, decisions, strict=True)}
@@ -129,8 +130,8 @@ class CompiledGraph:
         requests = []
         for launch in launches:
             places = zip(launch.positions, launch.transposed, strict=True)
-            members = [store.Member(paths[at], inputs[at], transposed) for at, transposed in places]
-            requests.append(store.Request(members, launch.spec.scheme, launch.target))
+            members = [Member(paths[at], inputs[at], transposed) for at, transposed in places]
+            requests.append(store.Request(members, launch.recipe, launch.target))
         return store.packed(requests, id(self))
 
     def _bind(self, inputs: Sequence[Any]) -> _Binding:

@@ -68,10 +68,13 @@ OPS = {
 
 NORM_OPS = {
     "mean": Op(partial(torch.mean, dim=-1, keepdim=True), "", "mean({0})"),
-    "sqrt": Op(torch.sqrt, "", "tl.sqrt_rn({0})"),
-    "rsqrt": Op(torch.rsqrt, "", "tl.rsqrt({0})"),
+    "sqrt": Op(torch.sqrt, "sqrt({0})", "tl.sqrt_rn({0})"),
+    "rsqrt": Op(torch.rsqrt, "1.0f / sqrt({0})", "tl.rsqrt({0})"),
 }
-"""Only for the norm of a GEMM's input, which is a tree of the same kind over `ROW`, and only on GPUs."""
+"""Only for the norm of a GEMM's input, which is a tree of the same kind over `ROW`.
+
+In C++ a mean is a loop of its own: see `in_passes`.
+"""
 
 ROW = sympy.Symbol("x")
 
@@ -139,6 +142,30 @@ def statements(
         return lines[-1][0]
 
     return lines, fold(expression, {leaf: str(leaf) for leaf in expression.free_symbols}, constant, assign)
+
+
+class Pass(NamedTuple):
+    """A value that holds for a whole row: the mean of `expression`, or else just that."""
+
+    name: str
+    expression: sympy.Expr
+    is_mean: bool
+
+
+def in_passes(norm: sympy.Expr) -> tuple[list[Pass], sympy.Expr]:
+    """Takes out what does not change along a row, and leaves the passes' names in its place."""
+    passes: list[Pass] = []
+    along_row = norm.free_symbols
+
+    def visit(name: str, arguments: list[sympy.Expr]) -> sympy.Expr:
+        is_mean = name == "mean"
+        expression = arguments[0] if is_mean else call(name, *arguments)
+        if not is_mean and expression.free_symbols & along_row:
+            return expression
+        passes.append(Pass(f"u{len(passes)}", expression, is_mean))
+        return sympy.Symbol(passes[-1].name)
+
+    return passes, fold(norm, {leaf: leaf for leaf in along_row}, sympy.Float, visit)
 
 
 def describe(expression: sympy.Expr) -> str:

@@ -16,7 +16,7 @@ FLOAT_DTYPES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f1
 """The dtypes that kernels read and write."""
 
 WIDEST_NORM = 16384
-"""The largest K of a spec with a norm, whose kernel holds a whole row in registers."""
+"""The largest K of a spec with a norm, whose kernel holds a whole row in registers or on the stack."""
 
 
 class Operand(NamedTuple):
@@ -54,6 +54,8 @@ class GemmSpec:
     """Applied to each row of the input before it is quantized."""
     is_fed: bool = False
     """Whether the input comes quantized from a GEMM that feeds this one."""
+    is_prescaled: bool = False
+    """Whether the input comes multiplied by the weights' column scales."""
     feeds: Scheme | None = None
     """Of the GEMM for which the one output is quantized, after it has been rounded to its dtype."""
 
@@ -61,15 +63,16 @@ class GemmSpec:
     def key(self) -> str:
         """Readable text that tells all specs apart. Graph nodes carry it, and `spec_for` reverses it."""
         x = "x" if self.norm is None else epilogue.describe(self.norm)
-        tensors = [f"{'fed ' * self.is_fed}{x}: {FLOAT_DTYPES[self.input_dtype]}[M, {self.k}]"]
+        x = "fed " * self.is_fed + "prescaled " * self.is_prescaled + x
+        tensors = [f"{x}: {FLOAT_DTYPES[self.input_dtype]}[M, {self.k}]"]
         for index, (kind, dtype) in enumerate(self.operands):
             tensors.append(f"t{index}: {FLOAT_DTYPES[dtype]} {kind}")
         outputs = [
             f"{epilogue.describe(output.epilogue)}: {FLOAT_DTYPES[output.dtype]}[M, {self.width(output)}]"
             for output in self.outputs
         ]
-        key = f"{self.scheme}; {', '.join(tensors)} -> {', '.join(outputs)}"
-        key += f" for {self.feeds}" if self.feeds else ""
+        key = f"{self.scheme.in_full}; {', '.join(tensors)} -> {', '.join(outputs)}"
+        key += f" for {self.feeds.in_full}" if self.feeds else ""
         _SPECS.setdefault(key, self)
         return key
 
@@ -99,9 +102,11 @@ def qlinear(
     leaves = {epilogue.operand(index): tensor.float() for index, tensor in enumerate(operands)}
     if spec.norm is not None:
         x = epilogue.evaluate(spec.norm, {**leaves, epilogue.ROW: x.float()})
+    if spec.is_prescaled:
+        weights = [weight._replace(column_scale=None) for weight in weights]
     if spec.scheme.inputs:
         if not spec.is_fed:
-            x = numerics.quantize_input(x, spec.scheme.inputs, numerics.given_input_scale(weights))
+            x = numerics.quantize_input_for(x, spec.scheme.inputs, weights)
         x = numerics.dequantize_input(x)
     for index, weight in enumerate(weights):
         matrix = numerics.dequantize_weight(weight)

@@ -16,6 +16,7 @@ from qcompile import _torch
 from qcompile._torch import dynamo
 from qcompile.gemm import GemmSpec
 from qcompile.kernels.target import Target
+from qcompile.schemes import Recipe
 
 T = TypeVar("T")
 
@@ -38,6 +39,7 @@ class Site(NamedTuple):
     """The weight's path as Dynamo reached it, from the traced frame's variables."""
     n: int
     k: int
+    transposed: bool
     is_last: bool
     is_embedded: bool
     obstacle: str | None
@@ -47,6 +49,7 @@ class Launch(NamedTuple):
     """One kernel call, and where its float weights are among the inputs of Dynamo's graph."""
 
     spec: GemmSpec
+    recipe: Recipe
     target: Target
     rows: int | None
     """M in the call that was traced, unless it depends on the data."""

@@ -1,4 +1,4 @@
-"""The `options` dict, validated and frozen, and the scheme that it gives a layer."""
+"""The `options` dict, validated and frozen."""
 
 import difflib
 import os
@@ -9,25 +9,23 @@ from pathlib import Path
 from typing import Any
 
 from qcompile._torch import inductor
-from qcompile.schemes import InputFormat, Scheme, WeightFormat
 
 Choices = Mapping[str, Any]
 """The layer options that the user gave explicitly."""
 
 LAYER_OPTIONS: dict[str, tuple[Any, ...]] = {
     "weights": ("int8", "int4", "fp8"),
-    "mode": ("auto", "weight_only", "dynamic"),
+    "mode": ("auto", "weight_only", "dynamic", "static"),
     "activations": ("int8", "fp8"),
     "group_size": (32, 64, 128, 256, 512, 1024, None, "tensor"),
     "activation_group_size": (32, 64, 128, None),
     "symmetric": (True, False),
-    "algorithm": ("auto", "rtn"),
+    "algorithm": ("auto", "rtn", "hqq", "awq", "gptq", "smoothquant"),
 }
 _VALUES = {**LAYER_OPTIONS, "cuda_graphs": (True, False), "emulate": ("sm_80", "sm_89", "sm_90", None)}
 _ALL_OPTIONS = (*_VALUES, "exclude", "rules", "dump", "inductor")
-_NOT_YET = {"mode": ("static",), "algorithm": ("hqq", "awq", "gptq", "smoothquant")}
-_INPUT_OPTIONS = ("activations", "activation_group_size")
-_INT4_GROUP_SIZE = 64  # with a 16-bit scale and an 8-bit zero point, 4.375 bits a weight
+INPUT_OPTIONS = ("activations", "activation_group_size")
+_UNUSED_IN_MODE = {"weight_only": INPUT_OPTIONS, "static": ("activation_group_size",)}
 
 
 @dataclass(frozen=True)
@@ -105,31 +103,8 @@ def parse(options: Mapping[str, Any] | None, torch_mode: str | None = None) -> O
     )
 
 
-def resolve(choices: Choices, *, is_gpu: bool, has_fp8: bool) -> Scheme:
-    """Fills in the defaults, which depend on the device."""
-    dtype = choices.get("weights", "int8")
-    weights = WeightFormat(
-        dtype,
-        choices.get("group_size", _INT4_GROUP_SIZE if dtype == "int4" else None),
-        choices.get("symmetric", dtype != "int4"),
-    )
-    if not has_fp8 and "fp8" in (dtype, choices.get("activations")):
-        option = "weights" if dtype == "fp8" else "activations"
-        raise ValueError(f"This GPU has no fp8 units (they come with sm_89); use {option}='int8' instead.")
-
-    mode = choices.get("mode", "auto")
-    if mode == "auto" and not any(key in choices for key in _INPUT_OPTIONS):
-        mode = "weight_only" if dtype == ("int4" if is_gpu else "fp8") else "dynamic"
-    if mode == "weight_only":
-        return Scheme(weights)
-    for_int4 = "fp8" if is_gpu and has_fp8 else "int8"
-    inputs = choices.get("activations", for_int4 if dtype == "int4" else dtype)
-    group_size = choices.get("activation_group_size", 128 if inputs == "int8" else None)
-    return Scheme(weights, InputFormat(inputs, group_size))
-
-
 def _from_torch_mode(mode: str) -> dict[str, Any]:
-    if mode in (*LAYER_OPTIONS["mode"], *_NOT_YET["mode"]):
+    if mode in LAYER_OPTIONS["mode"]:
         raise ValueError(
             f"mode={mode!r} is an option of qcompile; pass options={{'mode': {mode!r}}} instead."
         )
@@ -140,9 +115,8 @@ def _rule(glob: str, own: Any, inherited: Choices) -> Rule:
     where = f" in the rule for {glob!r}"
     own = _mapping(f"The rule for {glob!r}", own)
     _check(own, LAYER_OPTIONS, where)
-    if own.get("mode") == "weight_only":
-        inherited = {key: value for key, value in inherited.items() if key not in _INPUT_OPTIONS}
-    choices = {**inherited, **own}
+    unused = _UNUSED_IN_MODE.get(own.get("mode", ""), ())
+    choices = {**{key: value for key, value in inherited.items() if key not in unused}, **own}
     _check_combination(choices, where)
     return Rule(glob, choices)
 
@@ -168,19 +142,33 @@ def _check(given: Mapping[str, Any], keys: Iterable[str], where: str) -> None:
         if key in _VALUES and not any(
             type(value) is type(valid) and value == valid for valid in _VALUES[key]
         ):
-            fault = "is not available yet" if value in _NOT_YET.get(key, ()) else "is not valid"
             raise ValueError(
-                f"{key}={value!r}{where} {fault}; use one of {', '.join(map(repr, _VALUES[key]))}."
+                f"{key}={value!r}{where} is not valid; use one of {', '.join(map(repr, _VALUES[key]))}."
             )
 
 
 def _check_combination(choices: Choices, where: str) -> None:
     weights, activations = choices.get("weights", "int8"), choices.get("activations")
-    for key in _INPUT_OPTIONS:
+    for key in INPUT_OPTIONS:
         if key in choices and choices.get("mode") == "weight_only":
             raise ValueError(
                 f"mode='weight_only'{where} leaves inputs in float; drop {key} or use mode='dynamic'."
             )
+    if choices.get("mode") == "static" and "activation_group_size" in choices:
+        raise ValueError(
+            f"mode='static'{where} has one scale for a whole input; "
+            "drop activation_group_size or use mode='dynamic'."
+        )
+    if choices.get("algorithm") == "smoothquant" and choices.get("mode") == "weight_only":
+        raise ValueError(
+            f"algorithm='smoothquant'{where} is for quantized inputs; use algorithm='awq' or mode='dynamic'."
+        )
+    is_for_hqq = weights == "int4" and not choices.get("symmetric") and choices.get("group_size") != "tensor"
+    if choices.get("algorithm") == "hqq" and not is_for_hqq:
+        raise ValueError(
+            f"algorithm='hqq'{where} fits an offset to each group or channel of int4 weights; "
+            "use weights='int4' with symmetric=False and such a group_size, or algorithm='auto'."
+        )
     if weights != "int4" and activations not in (None, weights):
         raise ValueError(
             f"weights={weights!r} cannot be multiplied by activations={activations!r}{where}; "

@@ -55,7 +55,7 @@ def build(
     only_read = _only_read(graph)
     trace.stage("match", graph, decisions)
 
-    insert_quantize_dequantize(graph, {node: d.scheme for node, d in decisions.items() if d.scheme})
+    insert_quantize_dequantize(graph, {node: d.recipe for node, d in decisions.items() if d.recipe})
     trace.stage("quantize", graph)
 
     targets = partial(target_for, emulate=options.emulate)

@@ -1,4 +1,4 @@
-"""Decides each layer's scheme from its path, its shape and the options."""
+"""Decides each layer's recipe from its path, its shape, the options and its calibration."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,10 +6,13 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from qcompile import ir
+from qcompile import algorithms, ir
 from qcompile.kernels import target_for
-from qcompile.options import Options, covers, resolve
-from qcompile.schemes import HEAD, Scheme
+from qcompile.options import Choices, Options, covers
+from qcompile.recipes import choices_of, resolve
+from qcompile.schemes import HEAD, Recipe, Scheme
+from qcompile.weights import calibrations
+from qcompile.weights.calibrations import Calibration
 
 _NARROWEST, _FEWEST_WEIGHTS = 128, 65536
 """Routers, LoRA branches and classifiers fall below these: they save little and break easily."""
@@ -20,8 +23,12 @@ _TABLES = (nn.Embedding, nn.EmbeddingBag)
 
 class Decision(NamedTuple):
     path: str
-    scheme: Scheme | None
+    recipe: Recipe | None
     reason: str | None = None
+
+    @property
+    def scheme(self) -> Scheme | None:
+        return self.recipe.scheme if self.recipe else None
 
 
 class Paths:
@@ -58,10 +65,32 @@ def layer_path(parameter: str) -> str:
 def plan(
     sites: Sequence[ir.Site], weights: Sequence[Tensor], paths: Paths, options: Options
 ) -> list[Decision]:
-    return [_decide(site, weight, paths, options) for site, weight in zip(sites, weights, strict=True)]
+    calibrations.follow_replaced_parameters()
+    cohorts: dict[object, int] = {}
+    decisions = []
+    for site, weight in zip(sites, weights, strict=True):
+        calibration = calibrations.of(weight, site.transposed)
+        path, recipe, reason = decide(site, weight, paths, options, calibration)
+        if recipe and algorithms.needs_calibration(recipe):
+            if calibration is None:
+                raise ValueError(
+                    f"{path!r} is not calibrated, as mode='static' and the algorithms awq, gptq and "
+                    "smoothquant need; call qcompile.calibrate(model, batches, options) with batches that "
+                    "reach it, or exclude it."
+                )
+            recipe = recipe._replace(cohort=cohorts.setdefault(calibration.cohort, len(cohorts)))
+        decisions.append(Decision(path, recipe, reason))
+    return decisions
 
 
-def _decide(site: ir.Site, weight: Tensor, paths: Paths, options: Options) -> Decision:
+def decide(
+    site: ir.Site,
+    weight: Tensor,
+    paths: Paths,
+    options: Options,
+    calibration: Calibration | None = None,
+    has_data: bool = False,
+) -> Decision:
     names = paths.of(weight) or [layer_path(site.source)]
     path = names[0]
     for glob in options.exclude:
@@ -71,12 +100,41 @@ def _decide(site: ir.Site, weight: Tensor, paths: Paths, options: Options) -> De
         return Decision(path, None, site.obstacle)
 
     rule = next((rule for rule in options.rules if any(covers(rule.glob, name) for name in names)), None)
-    if rule is None or not any(map(rule.singles_out, names)):
-        if min(site.n, site.k) < _NARROWEST or site.n * site.k < _FEWEST_WEIGHTS:
-            return Decision(path, None, f"too small to be worth the error; {_OVERRIDE}")
-        if site.is_embedded or paths.is_table(weight) or (site.is_last and site.n >= _HEAD_RATIO * site.k):
-            return Decision(path, HEAD, f"an output head, which needs a finer scheme; {_OVERRIDE}")
-
+    choices = rule.choices if rule else options.choices
     target = target_for(weight.device, options.emulate)
-    scheme = resolve(rule.choices if rule else options.choices, is_gpu=target.is_gpu, has_fp8=target.has_fp8)
-    return Decision(path, scheme, f"by the rule for {rule.glob!r}" if rule else None)
+    is_singled_out = rule is not None and any(map(rule.singles_out, names))
+    if calibration and (calibration.was_chosen or is_singled_out):
+        decision = _as_calibrated(path, calibration, choices, is_singled_out)
+    elif not is_singled_out and (min(site.n, site.k) < _NARROWEST or site.n * site.k < _FEWEST_WEIGHTS):
+        return Decision(path, None, f"too small to be worth the error; {_OVERRIDE}")
+    elif not is_singled_out and _is_head(site, weight, paths):
+        return Decision(path, Recipe(HEAD), f"an output head, which needs a finer scheme; {_OVERRIDE}")
+    else:
+        recipe = resolve(choices, is_gpu=target.is_gpu, has_fp8=target.has_fp8, has_data=has_data)
+        decision = Decision(path, recipe, f"by the rule for {rule.glob!r}" if rule else None)
+
+    for option, format in zip(("weights", "activations"), decision.scheme or (), strict=False):
+        if format and format.dtype == "fp8" and not target.has_fp8:
+            raise ValueError(
+                f"This GPU has no fp8 units (they come with sm_89); use {option}='int8' instead."
+            )
+    return decision
+
+
+def _is_head(site: ir.Site, weight: Tensor, paths: Paths) -> bool:
+    return site.is_embedded or paths.is_table(weight) or (site.is_last and site.n >= _HEAD_RATIO * site.k)
+
+
+def _as_calibrated(path: str, calibration: Calibration, choices: Choices, is_singled_out: bool) -> Decision:
+    recipe = calibration.recipe
+    if recipe is None and not is_singled_out:
+        return Decision(path, None, f"{calibration.reason} when it was calibrated")
+    kept = choices_of(recipe) if recipe else {}
+    for key, value in choices.items():
+        if value != "auto" and (key not in kept or kept[key] != value):
+            state = f"as {recipe.scheme} by {recipe.algorithm}" if recipe else "to stay in float"
+            raise ValueError(
+                f"{path!r} was calibrated {state}, which {key}={value!r} contradicts; "
+                "drop that option, or call qcompile.calibrate again with it."
+            )
+    return Decision(path, recipe, calibration.reason)

@@ -19,7 +19,7 @@ from qcompile._torch import dynamo
 from qcompile.gemm import GemmSpec
 from qcompile.options import Options, covers
 from qcompile.plan import Decision, Paths, layer_path
-from qcompile.weights import store
+from qcompile.weights import calibrations, store
 
 _NOTHING_COMPILED = (
     "Nothing was compiled. Call the compiled model once first; and for generate(), compile in place with "
@@ -40,13 +40,16 @@ class Layer:
     float_bytes: int
     packed_bytes: int
     reason: str | None
+    algorithm: str | None
+    error: float | None
+    """Of its output, relative to float, as calibration measured it."""
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
     layers: list[Layer]
     other_bytes: int
-    """Of vectors and buffers."""
+    """Of vectors and buffers, and of the codes that calibration keeps."""
     notes: list[str]
 
     @property
@@ -57,7 +60,7 @@ class Report:
         return {**asdict(self), "resident_bytes": self.resident_bytes}
 
     def __repr__(self) -> str:
-        console = Console(file=io.StringIO(), width=max(Console().width, 140), color_system=None)
+        console = Console(file=io.StringIO(), width=max(Console().width, 160), color_system=None)
         console.print(self._table())
         lines = [line.rstrip() for line in console.file.getvalue().splitlines()]  # type: ignore[attr-defined]
         quantized = [layer for layer in self.layers if layer.scheme]
@@ -75,13 +78,25 @@ class Report:
         rows: dict[Any, list[Layer]] = {}
         for layer in self.layers:
             pattern = ".".join("*" if part.isdigit() else part for part in layer.name.split("."))
-            rows.setdefault((pattern, layer.scheme, *layer.kernels, *layer.fused, layer.reason), []).append(
-                layer
-            )
+            traits = layer.scheme, layer.algorithm, layer.error, *layer.kernels, *layer.fused, layer.reason
+            rows.setdefault((pattern, *traits), []).append(layer)
+        errors = ["error"] * any(layer.error is not None for layer in self.layers)
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-        for title in ("layer", "count", "scheme", "fused", "float MB", "packed MB", "reason"):
+        for title in (
+            "layer",
+            "count",
+            "scheme",
+            "algorithm",
+            *errors,
+            "fused",
+            "float MB",
+            "packed MB",
+            "reason",
+        ):
             table.add_column(
-                title, justify="right" if title.endswith(("MB", "count")) else "left", overflow="fold"
+                title,
+                justify="right" if title.endswith(("MB", "count", "error")) else "left",
+                overflow="fold",
             )
         for (pattern, *_), layers in rows.items():
             first = layers[0]
@@ -89,6 +104,8 @@ class Report:
                 pattern if len(layers) > 1 else first.name,
                 str(len(layers)),
                 first.scheme or "float",
+                first.algorithm or "",
+                *("" if first.error is None else f"{first.error:.2%}" for _ in errors),
                 ", ".join(first.fused),
                 _megabytes(sum(layer.float_bytes for layer in layers)),
                 _megabytes(sum(layer.packed_bytes for layer in layers)),
@@ -140,15 +157,26 @@ def record(
             _records[inputs[position]].fused.update(dict.fromkeys(fused_into(launch.spec, index)))
 
 
+def forget(model: nn.Module) -> None:
+    """What the graphs did with its weights no longer holds."""
+    for weight in model.parameters():
+        _records.pop(weight, None)
+
+
 def report(model: nn.Module) -> Report:
-    """Describes every matrix weight of `model`, or of the module that it is the compiled form of."""
+    """Describes every matrix weight of `model`, or of the module that it is the compiled form of.
+
+    After calibration, the layers with the largest errors come first.
+    """
     root = dynamo.model_of(model)
     paths = Paths(root)
     others = {id(t): t for t in (*root.parameters(), *root.buffers()) if id(t) not in paths.matrices}
     known = [_records[parameter] for parameter in root.parameters() if parameter in _records]
+    calibrations.follow_replaced_parameters()
+    kept = [c.codes.nbytes for w in paths.matrices.values() for c in calibrations.all_of(w) if c.codes]
     return Report(
-        layers=describe(paths.matrices.values(), paths),
-        other_bytes=sum(_bytes(tensor) for tensor in others.values() if not nn.parameter.is_lazy(tensor)),
+        layers=sorted(describe(paths.matrices.values(), paths), key=lambda layer: -(layer.error or 0)),
+        other_bytes=sum(kept) + sum(_bytes(t) for t in others.values() if not nn.parameter.is_lazy(t)),
         notes=_notes(known, paths),
     )
 
@@ -158,7 +186,10 @@ def describe(weights: Iterable[Tensor], paths: Paths) -> list[Layer]:
     layers = []
     for weight in weights:
         known: _Record | None = _records.get(weight)
-        decision = known and known.decision
+        calibration = next(iter(calibrations.all_of(weight)), None)
+        decision = known.decision if known else None
+        if calibration and not decision:
+            decision = Decision(layer_path("weight"), calibration.recipe, calibration.reason)
         if decision:
             reason = decision.reason
         elif paths.is_table(weight):
@@ -176,6 +207,8 @@ def describe(weights: Iterable[Tensor], paths: Paths) -> list[Layer]:
                 float_bytes=_bytes(weight),
                 packed_bytes=packed.get(id(weight), 0),
                 reason=reason,
+                algorithm=decision.recipe.algorithm if decision and decision.recipe else None,
+                error=calibration.error if calibration and decision and decision.recipe else None,
             )
         )
     return layers

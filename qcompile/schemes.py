@@ -1,11 +1,16 @@
 """How a layer's weights and inputs are quantized, as frozen values.
 
-They are named tuples because FX can print those as arguments, which keeps every stage's graph runnable.
+Formats are named tuples because FX can print those as arguments, which keeps every stage's graph runnable.
 """
 
 from typing import Literal, NamedTuple
 
 FP8_MAX = 448.0
+
+NESTED_GROUP, NEST, LARGEST_MULTIPLE = 32, 128, 16
+"""In a nested format, the scales of the groups within `NEST` values of K are multiples of one unit."""
+
+_LONGEST_GROUP = 1024
 
 
 def _grouping(group_size: int | str | None) -> str:
@@ -19,6 +24,12 @@ class WeightFormat(NamedTuple):
     symmetric: bool = True
     centred: bool = False
     """Whether the mean row is subtracted and the columns are scaled before rounding."""
+    column_scaled: bool = False
+    """Whether the columns are divided by a scale before rounding, and the inputs multiplied by it."""
+    nested: bool = False
+    """For int4 in groups of 32: whether a group's scale takes four bits, beside four for its zero point."""
+    offsets: bool = False
+    """For int4: whether each group has a real offset in place of an integer zero point."""
 
     @property
     def bits(self) -> int:
@@ -26,8 +37,14 @@ class WeightFormat(NamedTuple):
 
     @property
     def group_length(self) -> int | None:
-        """The group size, if scales change along K."""
-        return self.group_size if isinstance(self.group_size, int) else None
+        """The group size, if scales are stored along K. A channel's offset is, repeated, to spare kernels."""
+        if isinstance(self.group_size, int):
+            return self.group_size
+        return _LONGEST_GROUP if self.offsets else None
+
+    @property
+    def has_zero_points(self) -> bool:
+        return not (self.symmetric or self.offsets)
 
     @property
     def middle_code(self) -> int:
@@ -49,13 +66,22 @@ class InputFormat(NamedTuple):
 
     @property
     def is_static(self) -> bool:
-        """Whether one scale comes with the weights, for fp8 only. Other scales are found at run time."""
+        """Whether one scale comes with the weights. Other scales are found at run time."""
         return self.group_size == "tensor"
 
     @property
     def group_length(self) -> int | None:
         """The group size, if scales change along K."""
         return self.group_size if isinstance(self.group_size, int) else None
+
+    @property
+    def has_row_scales(self) -> bool:
+        """Static int8 has them too. No code stands for NaN, so a row with one gets NaN for its scale."""
+        return self.group_size is None or (self.is_static and self.dtype == "int8")
+
+    @property
+    def has_constant_scale(self) -> bool:
+        return self.is_static and not self.has_row_scales
 
     @property
     def largest(self) -> float:
@@ -73,6 +99,22 @@ class Scheme(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.weights} x {self.inputs}" if self.inputs else str(self.weights)
+
+    @property
+    def in_full(self) -> str:
+        """With what follows from the algorithm, which users do not choose but kernels depend on."""
+        traits = [name for name in ("column_scaled", "nested", "offsets") if getattr(self.weights, name)]
+        return f"{self} ({', '.join(traits)})" if traits else str(self)
+
+
+class Recipe(NamedTuple):
+    """All that a layer's codes depend on, but for its weights and its siblings'."""
+
+    scheme: Scheme
+    algorithm: str = "rtn"
+    """A key of `algorithms.ALGORITHMS`."""
+    cohort: int | None = None
+    """Equal for calibrated layers that share their scales for the input. Only those can be siblings."""
 
 
 HEAD = Scheme(WeightFormat("int8", 128, centred=True))

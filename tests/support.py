@@ -10,7 +10,7 @@ from torch import nn
 from torch.fx import GraphModule
 
 import qcompile
-from qcompile import numerics
+from qcompile import algorithms, numerics
 from qcompile._torch import dynamo
 from qcompile.kernels import target_for
 from qcompile.options import parse
@@ -101,7 +101,7 @@ def stages(model, *inputs, options=EXACT, dynamic=False):
         weights = [examples[site.position] for site in sites.values()]
         decisions = plan(list(sites.values()), weights, Paths(model), parse(options))
         insert_quantize_dequantize(
-            graph, {n: d.scheme for n, d in zip(sites, decisions, strict=True) if d.scheme}
+            graph, {n: d.recipe for n, d in zip(sites, decisions, strict=True) if d.recipe}
         )
         keep("quantize")
         fuse(graph)
@@ -116,11 +116,11 @@ def stages(model, *inputs, options=EXACT, dynamic=False):
     return results, graphs[0]
 
 
-def specified(linear, x, scheme):
+def specified(linear, x, recipe):
     """What one `nn.Linear` must give, from its weights as they are now."""
-    weight = numerics.dequantize_weight(numerics.quantize_weight(linear.weight, scheme.weights))
-    rounded = numerics.dequantize_input(numerics.quantize_input(x, scheme.inputs)) if scheme.inputs else x
-    return numerics.linear(rounded, weight, linear.bias, x.dtype)
+    weights, inputs = algorithms.quantize([linear.weight], recipe), recipe.scheme.inputs
+    rounded = numerics.dequantize_input(numerics.quantize_input_for(x, inputs, weights)) if inputs else x
+    return numerics.linear(rounded, numerics.dequantize_weight(weights[0]), linear.bias, x.dtype)
 
 
 def assert_close(actual, expected, atol=1e-4):

@@ -9,8 +9,7 @@ from torch import nn
 
 import qcompile
 from qcompile import numerics
-from qcompile.options import resolve
-from qcompile.weights import store
+from qcompile.recipes import resolve
 from tests.support import (
     EXACT,
     WIDTH,
@@ -44,12 +43,12 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 )
 def test_every_scheme_and_dtype_on_any_number_of_rows(options, dtype):
     model = nn.Linear(333, 257).to(dtype)
-    run, scheme = compiled(model, **options), resolve(options, is_gpu=False, has_fp8=True)
+    run, recipe = compiled(model, **options), resolve(options, is_gpu=False, has_fp8=True)
     for shape in ((5, 333), (70, 333), (1, 333), (0, 333), (333,), (2, 0, 333)):
         x = torch.randn(shape).to(dtype)
-        assert_close(run(x), specified(model, x, scheme), atol=2e-5)
+        assert_close(run(x), specified(model, x, recipe), atol=2e-5)
     (layer,) = qcompile.report(model).layers
-    assert layer.scheme == str(scheme) and layer.kernels[0].startswith("qcompile_")
+    assert layer.scheme == str(recipe.scheme) and layer.kernels[0].startswith("qcompile_")
 
 
 def test_the_kernel_is_called_directly_and_no_float_product_runs():
@@ -80,7 +79,7 @@ def test_strided_inputs_and_residuals(view, inside):
 
 def test_batch_sizes_cost_as_many_graphs_as_stock_and_one_packing(monkeypatch):
     packings, quantize = [], numerics.quantize_weight
-    monkeypatch.setattr(store, "quantize_weight", lambda *args: packings.append(1) or quantize(*args))
+    monkeypatch.setattr(numerics, "quantize_weight", lambda *args: packings.append(1) or quantize(*args))
     model, counts = SwiGLU(), []
     for backend in ("qcompile", "inductor"):
         before, run = graph_count(), torch.compile(model, backend=backend)

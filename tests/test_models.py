@@ -27,8 +27,7 @@ TEXT = (
         ("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM", {}, 0.012),
         ("openai-community/gpt2", "AutoModelForCausalLM", {}, 0.008),
         ("google-bert/bert-base-uncased", "AutoModelForMaskedLM", {}, 0.012),
-        # Plain rounding to four bits costs this model about 0.1 on encyclopedia text.
-        ("openai-community/gpt2", "AutoModelForCausalLM", {"weights": "int4"}, 0.15),
+        ("openai-community/gpt2", "AutoModelForCausalLM", {"weights": "int4"}, 0.08),
     ],
 )
 def test_predictions_stay_close_to_float(name, kind, options, most_kl):
@@ -50,11 +49,34 @@ def test_the_command_line(capsys):
     assert re.search(r"^eager bfloat16 +[\d.]+ +269\nqcompile int8 +[\d.]+ +136$", output, re.MULTILINE)
 
 
+def test_the_command_line_calibrates_on_a_file_from_windows(tmp_path, capsys, monkeypatch):
+    transformers.AutoTokenizer.from_pretrained("openai-community/gpt2").save_pretrained(tmp_path)
+    transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=256, n_layer=1, n_head=4)).save_pretrained(
+        tmp_path
+    )
+    text, given, calibrate = TEXT.replace(". ", ".\n"), [], qcompile.calibrate
+    (tmp_path / "text").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    monkeypatch.setattr(qcompile, "calibrate", lambda *a: given.extend(a[1]) or calibrate(*a))
+    main([str(tmp_path), "--weights", "int4", "--tokens", "1", "--calibration", str(tmp_path / "text")])
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path).decode(given[0][0]) == text
+    assert len(re.findall(r"int4/g32 x int8/g128 +awq\+gptq +[\d.]+%", capsys.readouterr().out)) == 4
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["--weights", "int3"], "use one of 'int8'"), (["./no/such/folder"], "no/such/folder")],
+    [
+        (["--weights", "int3"], "use one of 'int8'"),
+        (["./no/such/folder"], "no/such/folder"),
+        (["--algorithm", "gptq"], "add --calibration FILE"),
+        (["--calibration", "missing"], "No such file"),
+        (["--calibration", "blank"], "blank is empty"),
+        (["--calibration", "wide"], "wide is not UTF-8"),
+    ],
 )
-def test_the_command_line_refuses_bad_arguments(arguments, message, capsys):
+def test_the_command_line_refuses_bad_arguments(arguments, message, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "blank").write_text("\n")
+    (tmp_path / "wide").write_text(TEXT, encoding="utf-16")
     with pytest.raises(SystemExit):
         main(arguments)
     assert message in capsys.readouterr().err

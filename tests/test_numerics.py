@@ -3,16 +3,16 @@ import torch
 
 from qcompile.numerics import dequantize_input, dequantize_weight, quantize_input, quantize_weight
 from qcompile.schemes import HEAD, InputFormat, WeightFormat
-from tests.kernels.cases import ALL_SCHEMES
+from tests.kernels import cases
 
-FORMATS = list(dict.fromkeys(scheme.weights for scheme in ALL_SCHEMES))
+FORMATS = list(dict.fromkeys(scheme.weights for scheme in cases.ALL_SCHEMES if not scheme.weights.offsets))
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)
 def test_weights_round_to_the_nearest_step_and_keep_their_zeros(format):
     weight = torch.randn(9, 1100) + 0.5
     weight[3], weight[:, 7], weight[5] = 0, 0, -2.5
-    quantized = quantize_weight(weight, format)
+    quantized = cases.quantized(weight, format)
     restored = dequantize_weight(quantized)
     step = quantized.scale.repeat_interleave(format.group_length or 1100, dim=1)[:, :1100]
     if format.dtype == "fp8":

@@ -2,8 +2,12 @@ import json
 import re
 
 import pytest
+import torch
 
-from qcompile.options import parse, resolve
+from qcompile.ir import Site
+from qcompile.options import parse
+from qcompile.plan import Paths, decide
+from qcompile.recipes import resolve
 
 CPU, AMPERE, HOPPER = (
     {"is_gpu": gpu, "has_fp8": fp8} for gpu, fp8 in ((False, True), (True, False), (True, True))
@@ -15,7 +19,11 @@ CPU, AMPERE, HOPPER = (
     [
         ({}, CPU, "int8 x int8/g128"),
         ({}, HOPPER, "int8 x int8/g128"),
-        ({"weights": "int4"}, CPU, "int4/g64 x int8/g128"),
+        ({"weights": "int4"}, CPU, "int4/g32 x int8/g128"),
+        ({"weights": "int4", "algorithm": "hqq"}, CPU, "int4/g64 x int8/g128"),
+        ({"weights": "int4", "algorithm": "smoothquant"}, HOPPER, "int4/g64 x fp8"),
+        ({"weights": "fp8", "mode": "static", "group_size": "tensor"}, CPU, "fp8/tensor x fp8/tensor"),
+        ({"mode": "static"}, AMPERE, "int8 x int8/tensor"),
         ({"weights": "int4"}, HOPPER, "int4/g64"),
         ({"weights": "int4", "mode": "dynamic"}, HOPPER, "int4/g64 x fp8"),
         ({"weights": "int4", "mode": "dynamic"}, AMPERE, "int4/g64 x int8/g128"),
@@ -29,7 +37,7 @@ CPU, AMPERE, HOPPER = (
     ],
 )
 def test_defaults(options, device, scheme):
-    assert str(resolve(parse(options).choices, **device)) == scheme
+    assert str(resolve(parse(options).choices, **device).scheme) == scheme
 
 
 @pytest.mark.parametrize(
@@ -42,8 +50,16 @@ def test_defaults(options, device, scheme):
         ({"group_size": 32.0}, "group_size=32.0 is not valid"),
         ({"group_size": [32]}, "group_size=[32] is not valid"),
         ({"symmetric": 1}, "symmetric=1 is not valid"),
-        ({"mode": "static"}, "mode='static' is not available yet"),
-        ({"algorithm": "gptq"}, "algorithm='gptq' is not available yet; use one of 'auto', 'rtn'."),
+        (
+            {"mode": "static", "activation_group_size": 32},
+            "drop activation_group_size or use mode='dynamic'.",
+        ),
+        ({"algorithm": "hqq"}, "use weights='int4' with symmetric=False"),
+        (
+            {"algorithm": "hqq", "weights": "int4", "symmetric": True},
+            "use weights='int4' with symmetric=False",
+        ),
+        ({"algorithm": "smoothquant", "mode": "weight_only"}, "use algorithm='awq' or mode='dynamic'."),
         ({"mode": "weight_only", "activations": "int8"}, "drop activations or use mode='dynamic'."),
         ({"activations": "fp8"}, "use activations='int8' or weights='fp8'."),
         ({"weights": "fp8", "symmetric": False}, "use symmetric=True"),
@@ -64,13 +80,17 @@ def test_refusals_name_the_remedy(options, message):
 
 def test_fp8_without_fp8_units_names_the_alternative():
     with pytest.raises(ValueError, match="use weights='int8' instead"):
-        resolve({"weights": "fp8"}, **AMPERE)
+        site = Site(0, "weight", 256, 256, False, False, False, None)
+        decide(site, torch.empty(256, 256), Paths(None), parse({"weights": "fp8", "emulate": "sm_80"}))
 
 
 def test_rules_inherit_explicit_keys_and_then_take_their_own_defaults():
     rules = {"a": {"weights": "int4"}, "b": {"mode": "weight_only"}}
     options = parse({"activation_group_size": 32, "rules": rules})
-    assert [str(resolve(rule.choices, **CPU)) for rule in options.rules] == ["int4/g64 x int8/g32", "int8"]
+    assert [str(resolve(rule.choices, **CPU).scheme) for rule in options.rules] == [
+        "int4/g32 x int8/g32",
+        "int8",
+    ]
 
 
 def test_torch_modes():

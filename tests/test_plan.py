@@ -5,15 +5,16 @@ import torch
 from torch import nn
 
 from qcompile import ir
-from qcompile.options import parse, resolve
+from qcompile.options import parse
 from qcompile.plan import Paths, plan
+from qcompile.recipes import resolve
 from tests.support import EXACT, WIDTH, assert_close, compiled, lossless, schemes, specified
 
-INT8, INT4, HEAD = "int8 x int8/g128", "int4/g64 x int8/g128", "int8/g128/centred"
+INT8, INT4, HEAD = "int8 x int8/g128", "int4/g32 x int8/g128", "int8/g128/centred"
 
 
 def decide(path, n=512, k=512, is_last=False, **options):
-    site = ir.Site(0, f"{path}.weight", n, k, is_last, is_embedded=False, obstacle=None)
+    site = ir.Site(0, f"{path}.weight", n, k, False, is_last, is_embedded=False, obstacle=None)
     (decision,) = plan([site], [torch.empty(0)], Paths(None), parse(options))
     assert decision.path == path
     return decision.scheme and str(decision.scheme)
@@ -83,7 +84,7 @@ def test_paths_hold_across_graph_breaks_where_blocks_share_a_graph(form):
         run = compiled(model.forward if form == "forward" else model, **options)
     for rows in (3, 2, 3):
         assert_close(run(x[:rows]), expected[:rows], atol=1e-3)
-    special = {0: None, 7: None, 4: "int4/g64"}
+    special = {0: None, 7: None, 4: "int4/g32"}
     assert schemes(model) == {f"blocks.{index}.linear": special.get(index, "int8") for index in range(12)}
 
 

@@ -21,9 +21,12 @@ def test_every_matrix_has_an_entry_with_its_bytes_or_its_reason():
         "c": "excluded by 'c'",
         "wide": "no compiled graph has used it",
     }
-    assert layers["a"].scheme == "int4/g64 x int8/g128" and layers["c"].scheme is None
+    assert layers["a"].scheme == "int4/g32 x int8/g128" and layers["c"].scheme is None
     assert layers["a"].fused == ["relu", "bias", "gate"] and layers["a"].kernels == layers["b"].kernels != []
-    assert layers["a"].float_bytes == 4 * WIDTH**2 and layers["a"].packed_bytes == 4.375 / 8 * WIDTH**2
+    assert layers["a"].float_bytes == 4 * WIDTH**2
+    assert layers["a"].packed_bytes == 4.375 / 8 * WIDTH**2 + 4 * WIDTH / 2, (
+        "with half the pair's column scales"
+    )
     assert report.resident_bytes == sum(p.nbytes for p in model.parameters()) + 2 * layers["a"].packed_bytes
     assert json.loads(json.dumps(report.to_dict()))["layers"][1]["name"] == "a"
     assert report == qcompile.report(model) and not report.notes

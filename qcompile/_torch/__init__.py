@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 
-def cpu_has_avx512_vnni() -> bool:
-    return torch.cpu._is_vnni_supported()
+def may_use_amx() -> bool:
+    """Asks the operating system, without whose leave the first tile instruction would kill the process."""
+    return torch.cpu._init_amx()
 
 
 def use_one_core_in_this_thread() -> None:

@@ -3,7 +3,8 @@
 import inspect
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from types import CodeType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -70,7 +71,7 @@ def example_input(value: Any) -> Any:
 
 def traced_count(sizes: Sequence[Any]) -> int | None:
     """Their product in the call that is being traced, unless it depends on the data. It adds no guard."""
-    hints = [size.node.hint if isinstance(size, SymInt) else size for size in sizes]
+    hints: list[Any] = [size.node.hint if isinstance(size, SymInt) else size for size in sizes]
     return None if None in hints else math.prod(hints)
 
 
@@ -158,6 +159,22 @@ def retrace_with_constant_floats(graph: Graph) -> None:
 
 def traced_code() -> CodeType:
     return InstructionTranslator.current_tx().output.root_tx.f_code
+
+
+@contextmanager
+def borrowed(backend: Callable[..., Any]) -> Iterator[None]:
+    """All that is compiled in here goes to `backend`, in however many variants, and is forgotten afterwards.
+
+    Left behind, those graphs would count against the user's recompile limit and make later sizes dynamic.
+    """
+    try:
+        with (
+            config.patch(recompile_limit=config.accumulated_recompile_limit),
+            torch.compiler.set_stance(force_backend=backend),
+        ):
+            yield
+    finally:
+        torch.compiler.reset()
 
 
 def has_given_up(code: CodeType | None = None) -> bool:

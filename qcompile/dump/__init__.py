@@ -110,7 +110,9 @@ def listing(graph: Graph, decisions: Mapping[Node, Decision] | None = None) -> s
     for line in graph.python_code("self").src.partition("def forward(")[2].splitlines()[1:]:
         line = re.sub(r";  \w+( = \w+)* = None$", "", line.rstrip())
         if line and line not in renamed:
-            line = re.sub(r"\bqcompile_(numerics|gemm)_", r"\1.", line).replace("qcompile_schemes_", "")
+            line = re.sub(r"\bqcompile_(?:weights_)?(numerics|gemm|logical)_", r"\1.", line).replace(
+                "qcompile_schemes_", ""
+            )
             lines.append(line + comments.get(line.split()[0], ""))
     return "\n".join(lines) + "\n"
 

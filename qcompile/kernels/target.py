@@ -18,18 +18,17 @@ class Target(Protocol):
 
     @property
     def is_gpu(self) -> bool:
-        """Whether options take their defaults for a GPU. True of an emulated one too."""
+        """True of an emulated one too. Only its specs may feed another, be fed or be prescaled."""
 
     @property
     def has_fp8(self) -> bool:
         """Whether schemes with fp8 weights or inputs can run."""
 
-    @property
-    def fuses_producers(self) -> bool:
-        """Whether a spec may have a norm, feed another, or be fed."""
-
     def pack(self, weights: Sequence[QuantizedWeight], scheme: Scheme) -> list[Tensor]:
         """Lays sibling weights out for the kernels: one copy for every M, input dtype and epilogue."""
+
+    def packed_names(self, spec: GemmSpec) -> list[str]:
+        """Of those tensors. On a GPU, `column_scale` and `input_scale` are for producers to read too."""
 
     def prepare(self, specs: Sequence[GemmSpec], rows: int | None) -> None:
         """Starts to build, in parallel, the kernels of specs whose first call has this M, if it is known."""

@@ -1,7 +1,7 @@
 """Folds sibling linears, their quantize and dequantize nodes and their epilogues into `qlinear` nodes."""
 
 import operator
-from collections import ChainMap
+from collections import ChainMap, defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,41 +14,40 @@ from qcompile._torch import dynamo
 from qcompile.gemm import GemmSpec, Operand, Output, qlinear
 from qcompile.patterns import CHAINS, Chain, Region
 from qcompile.patterns.chain import operand_kind
-from qcompile.schemes import Scheme
-
-_MOST_SIBLINGS = 8
-"""A kernel has code for each of its outputs, so one per expert of a dense mixture would build slowly."""
 
 
 class _Linear(NamedTuple):
     """A `numerics.linear` node, read back through its dequantize and quantize nodes."""
 
     x: Node
-    weight: Node
+    weights: Node
+    """The node that quantizes its weight and its siblings'."""
     bias: Node | None
-    scheme: Scheme
     scaffolding: list[Node]
 
     @classmethod
     def of(cls, node: Any) -> "_Linear":
         x, dequantized, bias, _ = node.args
-        weight, inputs, scaffolding = dequantized.args[0], None, [dequantized]
+        scaffolding = [dequantized, dequantized.args[0]]
         if x.target is numerics.dequantize_input:
             scaffolding += [x, x.args[0]]
-            x, inputs = x.args[0].args
-        return cls(x, weight, bias, Scheme(weight.args[1], inputs), scaffolding)
+            x = x.args[0].args[0]
+        return cls(x, dequantized.args[0].args[0], bias, scaffolding)
 
 
 def fuse(graph: Graph) -> None:
     order = {node: index for index, node in enumerate(graph.nodes)}
     epochs = ir.epochs(graph)
     linears = {node: _Linear.of(node) for node in graph.nodes if node.target is numerics.linear}
+    families = defaultdict(list)
+    for node, linear in linears.items():
+        families[linear.weights].append(node)
 
     # Going backwards gives `f(a) + g(b)` to g, which runs when f's result is there already.
     taken: dict[Node, None] = {}
     results: dict[Node, Node] = {}
     groups = []
-    for siblings in reversed(_sibling_groups(linears, order, epochs)):
+    for siblings in reversed(families.values()):
         groups.append(_chains(siblings, order, epochs, taken))
         taken.update({node: None for chain in groups[-1] for node in chain.nodes})
     for chains in reversed(groups):
@@ -56,29 +55,6 @@ def fuse(graph: Graph) -> None:
     for old, new in results.items():
         old.replace_all_uses_with(new)
     ir.erase_unused(graph, [*taken, *(node for linear in linears.values() for node in linear.scaffolding)])
-
-
-def _sibling_groups(
-    linears: dict[Node, _Linear], order: dict[Node, int], epochs: dict[Node, int]
-) -> list[list[Node]]:
-    groups: list[list[Node]] = []
-    open_groups: dict[Any, list[Node]] = {}
-    for node, linear in linears.items():
-        rows: Any = linear.x
-        while ir.keeps_rows(rows) and epochs[rows] == epochs[node]:
-            rows = rows.args[0]
-        key = rows, linear.scheme, epochs[node]
-        group = open_groups.get(key)
-        if (
-            group is None
-            or len(group) == _MOST_SIBLINGS
-            or linear.scheme.weights.centred  # its column scales go into the input
-            or (linear.bias is not None and order[linear.bias] >= order[group[0]])
-        ):
-            group = open_groups[key] = []
-            groups.append(group)
-        group.append(node)
-    return groups
 
 
 def _chains(
@@ -110,18 +86,14 @@ def _emit(
     widths = tuple(int(ir.value(node).shape[-1]) for node in products)
     operands: list[tuple[Node, Operand]] = []
     outputs = tuple(_output(chain, products, linears, operands) for chain in chains)
-    spec = GemmSpec(
-        first.scheme, k, widths, ir.value(first.x).dtype, tuple(kind for _, kind in operands), outputs
-    )
+    scheme = first.weights.meta["recipe"].scheme
+    spec = GemmSpec(scheme, k, widths, ir.value(first.x).dtype, tuple(kind for _, kind in operands), outputs)
 
     with graph.inserting_before(min((chain.result for chain in chains), key=order.__getitem__)):
         tensors = [flattened(graph, node, 1 if operand.kind == "vector" else 2) for node, operand in operands]
         x = flattened(graph, first.x, 2)
-        weights = [linears[node].weight for node in products]
-        fused = ir.call(graph, qlinear, x, weights, tensors, spec.key)
+        fused = ir.call(graph, qlinear, x, first.weights, tensors, spec.key)
         fused.meta["rows"] = dynamo.traced_count(ir.value(first.x).shape[:-1])
-    for weight in weights:
-        _move_before(fused, weight)
 
     results = {}
     for index, chain in enumerate(chains):
@@ -152,13 +124,6 @@ def _output(
         product, bias = epilogue.product(index), linears[node].bias
         starts.append(product if bias is None else epilogue.call("add", product, leaf(bias, node)))
     return Output(indices, chain.expression(leaf, starts), ir.value(chain.result).dtype)
-
-
-def _move_before(reader: Node, node: Node) -> None:
-    """Moves a weight's transpose and quantizer, which depend on nothing but a graph input."""
-    if node.op != "placeholder":
-        reader.prepend(node)
-        _move_before(node, node.all_input_nodes[0])
 
 
 def flattened(graph: Graph, node: Node, dimensions: int) -> Node:

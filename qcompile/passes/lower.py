@@ -6,11 +6,14 @@ from typing import Any, cast
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from qcompile import ir
+from qcompile import ir, numerics
 from qcompile._torch import dynamo
 from qcompile.gemm import qlinear, spec_for
 from qcompile.ir import Launch
 from qcompile.kernels.target import Target
+
+_PACKED_AS = {numerics.column_scale_of: "column_scale", numerics.given_input_scale: "input_scale"}
+"""What the producer of a launch's input may ask of its weights."""
 
 
 def find_launches(graph: Graph, target_for: Callable[[Any], Target]) -> dict[Node, Launch]:
@@ -18,16 +21,15 @@ def find_launches(graph: Graph, target_for: Callable[[Any], Target]) -> dict[Nod
     launches = {}
     for node in graph.nodes:
         if node.target is qlinear:
-            matrices = [quantizer.args[0] for quantizer in node.args[1]]
-            weights = [matrix if matrix in positions else matrix.args[0] for matrix in matrices]
-            spec, target = spec_for(node.args[3]), target_for(ir.value(weights[0]).device)
+            weights, transposed, *_ = node.args[1].args
             launches[node] = Launch(
-                spec,
-                target,
+                spec_for(node.args[3]),
+                node.args[1].meta["recipe"],
+                target_for(ir.value(weights[0]).device),
                 rows=node.meta["rows"],
                 positions=tuple(positions[weight] for weight in weights),
-                transposed=tuple(matrix not in positions for matrix in matrices),
-                source_lines=tuple(map(dynamo.source_line, node.args[1])),
+                transposed=tuple(transposed),
+                source_lines=node.args[1].meta["source_lines"],
             )
     return launches
 
@@ -38,19 +40,22 @@ def lower(graph: Graph, launches: dict[Node, Launch], packed: Sequence[Sequence[
     body = next(node for node in graph.nodes if node.op != "placeholder")
     for node in inputs:
         body.prepend(node)
+    with graph.inserting_before(body):
+        placeholders = [
+            [dynamo.add_static_input(graph, f"packed_{index}_{i}", t) for i, t in enumerate(tensors)]
+            for index, tensors in enumerate(packed)
+        ]
     replaced = []
-    for index, ((node, launch), tensors) in enumerate(zip(launches.items(), packed, strict=True)):
-        x, quantizers, operands, _ = cast(Any, node.args)
-        with graph.inserting_before(body):
-            placeholders = [
-                dynamo.add_static_input(graph, f"packed_{index}_{i}", t) for i, t in enumerate(tensors)
-            ]
+    for index, ((node, launch), own) in enumerate(zip(launches.items(), placeholders, strict=True)):
+        x, weights, operands, _ = cast(Any, node.args)
         with graph.inserting_before(node):
-            call = launch.target.emit(graph, x, placeholders, list(operands), launch.spec)
+            call = launch.target.emit(graph, x, own, list(operands), launch.spec)
         call.meta.update(node.meta, launch=index)
         node.replace_all_uses_with(call)
-        replaced += [node, *quantizers, *(quantizer.args[0] for quantizer in quantizers)]
-        replaced += [inputs[position] for position in launch.positions]
+        for reader in (user for user in weights.users if user is not node):
+            name = _PACKED_AS[reader.target]
+            reader.replace_all_uses_with(own[launch.target.packed_names(launch.spec).index(name)])
+        replaced += [weights, *weights.users, *(inputs[position] for position in launch.positions)]
     ir.erase_unused(graph, replaced)
     remaining = set(graph.find_nodes(op="placeholder"))
     return [position for position, node in enumerate(inputs) if node in remaining]

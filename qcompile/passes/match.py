@@ -29,6 +29,7 @@ def match(graph: Graph, inputs: Sequence[Any]) -> dict[Node, ir.Site]:
                 source=dynamo.source_path(product.weight),
                 n=n,
                 k=k,
+                transposed=product.transposed,
                 is_last=node not in feeds_a_product,
                 is_embedded=any(ir.op_name(user) == "embedding" for user in product.weight.users),
                 obstacle=_obstacle(node, product, weight, written),

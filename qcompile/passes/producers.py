@@ -1,48 +1,66 @@
-"""Moves the quantization of each `qlinear`'s input into what produces it: a norm, or another `qlinear`."""
+"""Moves the work on each `qlinear`'s input into what produces it: a norm, or another `qlinear`."""
 
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
+import sympy
 import torch
 from torch.fx import Graph, Node
 
-from qcompile import ir
-from qcompile.gemm import WIDEST_NORM, Operand, qlinear, spec_for
+from qcompile import epilogue, ir, numerics
+from qcompile.gemm import WIDEST_NORM, GemmSpec, Operand, qlinear, spec_for
 from qcompile.kernels.target import Target
 from qcompile.passes.fuse import flattened
 from qcompile.patterns import norm_before
+from qcompile.patterns.activations import POINTWISE
 
 
 def fuse_producers(graph: Graph, target_for: Callable[[torch.device], Target]) -> None:
+    """A CPU kernel prepares its input anyway and takes any norm along. On a GPU that is a launch to save."""
     epochs, symbols = ir.epochs(graph), ir.symbol_inputs(graph)
+    unused: list[Node] = []
     for node in graph.find_nodes(op="call_function", target=qlinear):
-        spec = spec_for(cast(str, node.args[3]))
-        is_residual_too = node.args[0] in cast(Any, node.args[2])
-        if not spec.scheme.inputs or is_residual_too:
-            continue
+        spec, weights = _spec(node), cast(Any, node.args[1])
+        is_gpu = target_for(ir.value(weights.args[0][0]).device).is_gpu
         *views, made = _back_through_views(node)
-        device = next(ir.value(step).device for step in (made, *views) if ir.value(step) is not None)
-        if not target_for(device).fuses_producers:
-            continue
 
         def is_private(step: Node, readers: Sequence[Node], node: Node = node) -> bool:
             others = step.users.keys() - set(readers)
-            may_move = epochs[step] == epochs[node] and not ir.is_barrier(step)
+            may_move = epochs.get(step) == epochs[node] and not ir.is_barrier(step)
             return may_move and all(_size(user, symbols) is not None for user in others)
 
-        path = [node, *views]
-        if not all(is_private(step, [reader]) for reader, step in zip(path, [*views, made], strict=True)):
-            continue
-        if made.target is operator.getitem and cast(Node, made.args[0]).target is qlinear:
-            replaced = views if _feed(made, node) else []
-        else:
-            replaced = _absorb_norm(made, node, views, is_private) if spec.k <= WIDEST_NORM else []
+        path = zip([node, *views], [*views, made], strict=True)
+        is_residual_too = node.args[0] in cast(Any, node.args[2])
+        is_ours = not is_residual_too and all(is_private(step, [reader]) for reader, step in path)
+        is_product = made.target is operator.getitem and cast(Node, made.args[0]).target is qlinear
+        is_sole_product = is_ours and is_product and len(_spec(made.args[0]).outputs) == 1
+
+        replaced = []
+        if is_gpu and not spec.scheme.inputs:
+            if spec.scheme.weights.column_scaled and spec.input_dtype != torch.float32:
+                if is_sole_product:
+                    _scale_in_epilogue(made, node, spec.input_dtype)
+                else:
+                    _scale_in_graph(node)
+        elif is_product:
+            replaced = views if is_gpu and is_sole_product and _feed(made, node) else []
+        elif is_ours and spec.k <= WIDEST_NORM:
+            replaced = _absorb_norm(made, node, views, is_private)
         for user in [user for step in replaced for user in step.users if ir.op_name(user) == "size"]:
             user.replace_all_uses_with(_size(user, symbols))
             graph.erase_node(user)
-        ir.erase_unused(graph, replaced)
+        unused += replaced
+    ir.erase_unused(graph, unused)
+
+
+def _spec(node: Any) -> GemmSpec:
+    return spec_for(node.args[3])
+
+
+def _change(node: Any, **fields: Any) -> None:
+    node.update_arg(3, replace(_spec(node), **fields).key)
 
 
 def _back_through_views(node: Node) -> list[Node]:
@@ -63,17 +81,56 @@ def _size(user: Node, symbols: dict[Any, Node]) -> Any:
 
 
 def _feed(output: Node, consumer: Node) -> bool:
-    producer: Any = output.args[0]
-    spec, fed = spec_for(producer.args[3]), spec_for(cast(str, consumer.args[3]))
-    asks_sizes = len(output.users) > 1
+    scheme, asks_sizes = _spec(consumer).scheme, len(output.users) > 1
     # A scale for a whole row is known only when every tile of the row is.
-    if len(spec.outputs) > 1 or asks_sizes or not (fed.scheme.inputs and fed.scheme.inputs.group_length):
+    if asks_sizes or scheme.inputs is None or scheme.inputs.has_row_scales:
         return False
-    producer.update_arg(3, replace(spec, feeds=fed.scheme).key)
+    if scheme.weights.column_scaled:
+        _scale_in_epilogue(output, consumer, torch.float32)
+    if scheme.inputs.is_static:
+        _hand_over(output, consumer, numerics.given_input_scale, "scale")
+    _change(output.args[0], feeds=scheme)
+    _change(consumer, is_fed=True)
     consumer.update_arg(0, output)
-    consumer.update_arg(3, replace(fed, is_fed=True).key)
     output.meta.pop("example_value", None)
     return True
+
+
+def _scale_in_epilogue(output: Node, consumer: Node, dtype: torch.dtype) -> None:
+    """Has the producer round its result as before, multiply it by the column scales, and round to `dtype`."""
+    scale = _hand_over(output, consumer, numerics.column_scale_of, "vector")
+    (result,) = _spec(output.args[0]).outputs
+    scaled = epilogue.call("mul", POINTWISE["to"](result.epilogue, result.dtype), scale)
+    _change(output.args[0], outputs=(result._replace(epilogue=scaled, dtype=dtype),))
+    _change(consumer, is_prescaled=True)
+
+
+def _hand_over(output: Node, consumer: Node, getter: Callable[..., Any], kind: Any) -> sympy.Expr:
+    """Makes something of the consumer's weights an operand of the producer."""
+    producer, weights = cast(Any, (output.args[0], consumer.args[1]))
+    if weights > producer:
+        producer.prepend(weights)
+    with producer.graph.inserting_before(producer):
+        operands = [*producer.args[2], ir.call(producer.graph, getter, weights)]
+    producer.update_arg(2, operands)
+    _change(producer, operands=(*_spec(producer).operands, Operand(kind, torch.float32)))
+    return epilogue.operand(len(operands) - 1)
+
+
+def _scale_in_graph(node: Node) -> None:
+    """As ordinary ops, which Inductor fuses into the norm or whatever else comes before."""
+    graph, k = node.graph, _spec(node).k
+    # The reshape that `fuse` added has no traced value, so the graph could not be cut after it.
+    reader: Any = node if ir.value(node.args[0]) is not None else node.args[0]
+    x = reader.args[0]
+    with graph.inserting_before(reader):
+        scale = ir.call(graph, torch.narrow, ir.call(graph, numerics.column_scale_of, node.args[1]), 0, 0, k)
+        product = ir.call(graph, torch.mul, x, scale)
+        scaled = ir.call(graph, "to", product, ir.value(x).dtype)
+    product.meta["example_value"] = ir.value(x) * ir.value(x).new_empty(k, dtype=torch.float32)
+    scaled.meta["example_value"] = ir.value(product).to(ir.value(x).dtype)
+    reader.update_arg(0, scaled)
+    _change(node, is_prescaled=True)
 
 
 def _absorb_norm(

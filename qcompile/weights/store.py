@@ -11,47 +11,37 @@ from torch import Tensor, nn
 
 from qcompile._torch import dynamo
 from qcompile.kernels.target import Target
-from qcompile.numerics import QuantizedWeight, quantize_weight
-from qcompile.schemes import Scheme
-from qcompile.weights import watch
+from qcompile.schemes import Recipe
+from qcompile.weights import calibrations, logical, watch
 from qcompile.weights.jobs import Job, run_all
+from qcompile.weights.logical import Member
 
 lock = threading.RLock()
 """Held while weights are checked in depth or packed. The usual call does not take it."""
-
-
-class Member(NamedTuple):
-    path: str
-    weight: Tensor
-    transposed: bool
 
 
 class Request(NamedTuple):
     """Sibling weights, and the form that a kernel wants them in."""
 
     members: list[Member]
-    scheme: Scheme
+    recipe: Recipe
     target: Target
 
     @property
     def key(self) -> Hashable:
         weights = tuple((id(member.weight), member.transposed) for member in self.members)
-        return weights, self.scheme, self.target.name, self.members[0].weight.device
+        return weights, self.recipe, self.target.name, self.members[0].weight.device
 
 
 class _Entry:
     """Holds nothing that would keep a float weight alive."""
 
-    def __init__(self, request: Request, versions: list[Hashable], holders: set[int]) -> None:
+    def __init__(self, request: Request, versions: Sequence[Hashable], holders: set[int]) -> None:
         self.members = [
             (path, weakref.ref(weight), transposed) for path, weight, transposed in request.members
         ]
-        self.scheme, self.target, self.versions, self.holders = (
-            request.scheme,
-            request.target,
-            versions,
-            holders,
-        )
+        self.recipe, self.target = request.recipe, request.target
+        self.versions, self.holders = versions, holders
         self.tensors: list[Tensor] = []
         owners = [owner for _, weight, _ in request.members for owner in (weight, weight.untyped_storage())]
         # A callback's argument becomes the default of `pop`.
@@ -63,7 +53,7 @@ class _Entry:
             for path, reference, t in self.members
             if (weight := reference()) is not None
         ]
-        return Request(members, self.scheme, self.target)
+        return Request(members, self.recipe, self.target)
 
 
 _entries: dict[Hashable, _Entry] = {}
@@ -75,7 +65,7 @@ def packed(requests: Sequence[Request], holder: int | None) -> list[list[Tensor]
         entries, stale = [], {}
         current = iter(watch.versions([member.weight for request in requests for member in request.members]))
         for request in requests:
-            versions = [next(current) for _ in request.members]
+            versions = [(next(current), calibrations.of(m.weight, m.transposed)) for m in request.members]
             entry = _entries.get(request.key)
             if entry is None or entry.versions != versions:
                 entry = _entries[request.key] = _Entry(request, versions, entry.holders if entry else set())
@@ -94,8 +84,8 @@ def packed(requests: Sequence[Request], holder: int | None) -> list[list[Tensor]
 
 def _fill(entry: _Entry, request: Request) -> None:
     with torch.inference_mode(False), torch.no_grad():
-        weights = [_quantize(member, request.scheme) for member in request.members]
-        entry.tensors = request.target.pack(weights, request.scheme)
+        weights = logical.quantize(request.members, request.recipe)
+        entry.tensors = request.target.pack(weights, request.recipe.scheme)
 
 
 def leave(holder: int) -> None:
@@ -130,12 +120,3 @@ def packed_bytes() -> dict[int, int]:
         for weight in weights:
             totals[id(weight)] = totals.get(id(weight), 0) + size * weight.numel() // count
     return totals
-
-
-def _quantize(member: Member, scheme: Scheme) -> QuantizedWeight:
-    quantized = quantize_weight(member.weight.t() if member.transposed else member.weight, scheme.weights)
-    if not quantized.scale.isfinite().all():
-        raise ValueError(
-            f"The weight of {member.path!r} holds NaN or infinity; mend it, or exclude the layer."
-        )
-    return quantized

@@ -1,15 +1,20 @@
 """Schemes, epilogues and the comparison with the specification, shared by the tests of every target."""
 
+from functools import partial
+
 import torch
 from hypothesis import strategies as st
 
 from qcompile import numerics
+from qcompile.algorithms import grids
 from qcompile.epilogue import call, operand, product
 from qcompile.gemm import GemmSpec, Operand, Output, qlinear
 from qcompile.schemes import HEAD, InputFormat, Scheme, WeightFormat
 
 INT8_INPUTS = InputFormat("int8", 128)
 FP8_INPUTS = InputFormat("fp8")
+NESTED = Scheme(WeightFormat("int4", 32, symmetric=False, column_scaled=True, nested=True), INT8_INPUTS)
+STATIC_FP8 = Scheme(WeightFormat("fp8", "tensor"), InputFormat("fp8", "tensor"))
 
 # Between them these take every branch of the templates.
 COVERING_SCHEMES = [
@@ -24,6 +29,12 @@ COVERING_SCHEMES = [
     Scheme(WeightFormat("fp8")),
     Scheme(WeightFormat("fp8", 128), InputFormat("fp8", 128)),
     HEAD,
+    NESTED,
+    Scheme(NESTED.weights),
+    Scheme(WeightFormat("int4", 32, nested=True), InputFormat("int8", 64)),
+    Scheme(WeightFormat("int4", 64, symmetric=False, offsets=True), FP8_INPUTS),
+    Scheme(WeightFormat("int8", column_scaled=True), InputFormat("int8", "tensor")),
+    STATIC_FP8,
 ]
 
 ALL_SCHEMES = [
@@ -32,6 +43,17 @@ ALL_SCHEMES = [
     for group_size in (32, 64, 128, 256, 512, 1024, None, "tensor")
     for symmetric in ([True] if dtype == "fp8" else [True, False])
     for inputs in [None, *(InputFormat(d, size) for d in input_dtypes for size in (32, 64, 128, None))]
+] + [
+    Scheme(weights, inputs)
+    for weights in (
+        NESTED.weights,
+        WeightFormat("int4", 64, symmetric=False, column_scaled=True),
+        *(WeightFormat("int4", size, symmetric=False, offsets=True) for size in (32, 128, 256, None)),
+    )
+    for inputs in [
+        None,
+        *(InputFormat(d, size) for d in ("int8", "fp8") for size in (32, 128, None, "tensor")),
+    ]
 ]
 
 
@@ -57,6 +79,13 @@ def everything_fused(scheme, n, k, dtype=torch.float32):
     return GemmSpec(scheme, k, (n, n // 2 + 1, n), dtype, operands, outputs)
 
 
+def quantized(matrix, format, column_scale=None):
+    if format.column_scaled and column_scale is None:
+        column_scale = torch.ones(matrix.shape[1])
+    fit = partial(grids.half_quadratic if format.offsets else grids.covering, importance=None)
+    return numerics.quantize_weight(matrix, format, column_scale if format.column_scaled else None, fit)
+
+
 def random_arguments(spec, m, device="cpu"):
     """An input, quantized weights and operands whose products are of order one and off centre."""
     generator = torch.Generator().manual_seed(m)
@@ -75,10 +104,14 @@ def random_arguments(spec, m, device="cpu"):
         operands[index] = (1 + draw(spec.k) / 4).to(spec.operands[index].dtype)
     if spec.feeds and spec.feeds.inputs.is_static:
         operands[len(spec.operands) - 1] = torch.tensor([0.01], device=device)
-    weights = [numerics.quantize_weight(matrix, spec.scheme.weights) for matrix in matrices]
+    # A power of two, for 16-bit inputs that stay unquantized: some kernels round their product with it.
+    exponents = -draw(spec.k).abs()
+    is_rounded = not spec.scheme.inputs and spec.input_dtype != torch.float32
+    column_scale = (exponents.round() if is_rounded else exponents).exp2()
+    weights = [quantized(matrix, spec.scheme.weights, column_scale) for matrix in matrices]
     if spec.scheme.inputs and spec.scheme.inputs.is_static:
         # Each sibling has its own, and even the largest clips a few inputs.
-        scales = torch.linspace(0.007, 0.005, len(weights), device=device)[:, None]
+        scales = torch.linspace(3, 2, len(weights), device=device)[:, None] / spec.scheme.inputs.largest
         weights = [weight._replace(input_scale=scale) for weight, scale in zip(weights, scales, strict=True)]
     return x, weights, [operands[index] for index in range(len(operands))]
 

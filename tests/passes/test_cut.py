@@ -5,7 +5,7 @@ import torch
 import transformers
 from torch import nn
 
-from qcompile.schemes import Scheme, WeightFormat
+from qcompile.recipes import resolve
 from tests.support import (
     EXACT,
     WIDTH,
@@ -68,7 +68,7 @@ class Block(nn.Module):
 def test_a_rule_or_a_constant_sets_one_layer_apart(tmp_path):
     model = lossless(nn.Sequential(*(Block(2.0 if index == 2 else 1.0) for index in range(9))))
     x = expected = torch.randn(3, WIDTH)
-    int4 = Scheme(WeightFormat("int4", 64, symmetric=False))
+    int4 = resolve({**EXACT, "weights": "int4"}, is_gpu=False, has_fp8=True)
     for index, block in enumerate(model):
         hook = block.linear.register_forward_hook(
             lambda m, args, y, i=index: specified(m, *args, int4) if i == 5 else y

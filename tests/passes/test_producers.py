@@ -1,4 +1,4 @@
-"""On GPUs, input quantization moves into the norm or the GEMM before it."""
+"""Work on a GEMM's input moves into the norm or the GEMM before it."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 import qcompile
 from qcompile.gemm import qlinear, spec_for
-from tests.support import WIDTH, Layers, compiled, graph_count, stages, tiny_llama
+from tests.support import WIDTH, Layers, SwiGLU, compiled, graph_count, stages, tiny_llama
 
 pytest.importorskip("triton")
 
@@ -84,6 +84,39 @@ def test_what_fuses(function, expected, dynamic):
     specs = [spec_for(node.args[3]) for node in graph.nodes if node.target is qlinear]
     flags = [{"norm": spec.norm is not None, "fed": spec.is_fed, "feeds": spec.feeds} for spec in specs]
     assert [" ".join(name for name in flag if flag[name]) for flag in flags] == expected
+
+
+def test_a_cpu_takes_norms_but_is_not_fed():
+    model, x = Layers(CASES["three in a row"][0]), torch.randn(2, 3, WIDTH)
+    results, graph = stages(model, x, options={"weights": "int4"})
+    specs = [spec_for(node.args[3]) for node in graph.nodes if node.target is qlinear]
+    assert [(spec.norm is not None, spec.is_fed) for spec in specs] == [(True, False), *[(False, False)] * 2]
+    assert_nearly(compiled(model, weights="int4")(x), results["quantize"])
+
+
+SCALED = {
+    "weight-only": ({"weights": "int4"}, [False, False], [True, True]),
+    "grouped inputs": ({"weights": "int4", "activations": "int8"}, [False, True], [False, True]),
+    "static": ({"weights": "fp8", "mode": "static"}, [False, True], [False, True]),
+    "static int8": ({"mode": "static"}, [False, False], [False, False]),
+}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("options", "fed", "prescaled"), SCALED.values(), ids=SCALED)
+def test_scales_that_come_with_the_weights_go_to_the_producer(options, fed, prescaled, device):
+    model = torch.nn.Sequential(torch.nn.RMSNorm(WIDTH), SwiGLU(hidden=300)).to(device, torch.bfloat16)
+    for weight in (model[1].gate.weight, model[1].down.weight):
+        weight *= torch.randn_like(weight[0]).exp()
+    x = torch.randn(2, 3, WIDTH).to(device, torch.bfloat16)
+    options = {**options, **(OPTIONS if device == "cpu" else {})}
+    if "mode" in options:
+        qcompile.calibrate(model, [x], options)
+    results, graph = stages(model, x, options=options)
+    specs = [spec_for(node.args[3]) for node in graph.nodes if node.target is qlinear]
+    assert [spec.is_fed for spec in specs] == fed and [spec.is_prescaled for spec in specs] == prescaled
+    assert (results["fuse"] - results["quantize"]).norm() < 0.03 * results["quantize"].norm()
+    assert_nearly(compiled(model, **options)(x), results["fuse"])
 
 
 def test_a_scale_for_each_row_is_not_fed():

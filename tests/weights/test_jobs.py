@@ -35,7 +35,7 @@ PEAK_MEMORY = """
 import re, torch
 from pathlib import Path
 from qcompile.kernels import target_for
-from qcompile.options import resolve
+from qcompile.recipes import resolve
 from qcompile.weights import store
 
 def status(field):

@@ -12,12 +12,12 @@ import transformers
 from torch import nn
 
 import qcompile
-from qcompile.options import resolve
-from qcompile.weights import store, watch
+from qcompile.recipes import resolve
+from qcompile.weights import logical, store, watch
 from tests.support import WIDTH, SwiGLU, assert_close, compiled, graph_count, specified, tiny_llama
 from tests.test_plan import Tied
 
-SCHEME = resolve({}, is_gpu=False, has_fp8=True)
+RECIPE = resolve({}, is_gpu=False, has_fp8=True)
 
 
 def other_state(model):
@@ -42,15 +42,15 @@ CHANGES = {
 def check(run, layer):
     x = torch.randn(3, WIDTH).to(layer.weight.dtype)
     assert_close(
-        run(x), specified(layer, x, SCHEME), atol=2e-5 * max(1, 16 * float(layer.weight.abs().max()))
+        run(x), specified(layer, x, RECIPE), atol=2e-5 * max(1, 16 * float(layer.weight.abs().max()))
     )
 
 
 @pytest.fixture
 def work(monkeypatch):
     """Counts the expensive steps."""
-    counts = {"_quantize": 0, "_checksum": 0}
-    for module, name in ((store, "_quantize"), (watch, "_checksum")):
+    counts = {"quantize": 0, "_checksum": 0}
+    for module, name in ((logical, "quantize"), (watch, "_checksum")):
 
         def counted(*arguments, name=name, original=getattr(module, name)):  # noqa: B008
             counts[name] += 1
@@ -113,7 +113,7 @@ def test_instances_share_a_graph_and_keep_their_own_weights(work):
     for _ in range(2):
         for layer in layers:
             check(compiled(layer), layer)
-    assert graph_count() == 1 and work == {"_quantize": 12, "_checksum": 12}
+    assert graph_count() == 1 and work == {"quantize": 12, "_checksum": 12}
 
 
 def test_a_change_that_one_graph_noticed_reaches_the_others():
@@ -167,10 +167,10 @@ def test_only_what_changed_is_packed_again(work):
     run(x)
     torch.save(copy.deepcopy(model).state_dict() | model.state_dict(), io.BytesIO())
     run(x)
-    assert work["_quantize"] == 3
+    assert work["quantize"] == 2
     model.down.weight = nn.Parameter(-model.down.weight)
     run(x)
-    assert work["_quantize"] == 4
+    assert work["quantize"] == 3
 
 
 def test_refresh_catches_a_write_from_outside_torch(work):
@@ -180,7 +180,7 @@ def test_refresh_catches_a_write_from_outside_torch(work):
     check(run, layer)
     outside[5, 100] = 3
     qcompile.refresh(run)
-    assert work["_quantize"] == 2
+    assert work["quantize"] == 2
     check(run, layer)
 
 

@@ -21,7 +21,6 @@ class CppTarget:
     isa: Isa
     is_gpu = False
     has_fp8 = True
-    fuses_producers = False
 
     @property
     def name(self) -> str:
@@ -29,6 +28,9 @@ class CppTarget:
 
     def pack(self, weights: Sequence[QuantizedWeight], scheme: Scheme) -> list[Tensor]:
         return [pack(weights, scheme, self.isa)]
+
+    def packed_names(self, spec: GemmSpec) -> list[str]:
+        return ["packed"]
 
     def prepare(self, specs: Sequence[GemmSpec], rows: int | None) -> None:
         for spec in specs:

@@ -15,7 +15,7 @@ from qcompile.kernels.cpp.isa import ISAS, Isa
 Kernel = Callable[..., None]
 
 # Input codes match the specification bit for bit only if the compiler keeps every rounding.
-_EXACT_FLOATS = ("-ffp-contract=off", "-fno-fast-math")
+EXACT_FLOATS = ("-ffp-contract=off", "-fno-fast-math")
 _builds: dict[str, Callable[[], Kernel]] = {}
 
 
@@ -25,7 +25,7 @@ def kernel_name(spec: GemmSpec, isa: Isa) -> str:
 
 
 def warm_up(isa: Isa) -> None:
-    inductor.warm_up_cpp_toolchain(isa.flags + _EXACT_FLOATS, isa.system_headers)
+    inductor.warm_up_cpp_toolchain(isa.flags + EXACT_FLOATS, isa.system_headers)
 
 
 def start_build(spec: GemmSpec, isa: Isa) -> Callable[[], Kernel]:
@@ -33,7 +33,7 @@ def start_build(spec: GemmSpec, isa: Isa) -> Callable[[], Kernel]:
     code = source.render(spec, isa)
     if code not in _builds:
         types = [source.binding_type(type) for type, _ in source.parameters(spec)]
-        _builds[code] = inductor.build_cpp(code, types, isa.flags + _EXACT_FLOATS, isa.system_headers)
+        _builds[code] = inductor.build_cpp(code, types, isa.flags + EXACT_FLOATS, isa.system_headers)
     return _builds[code]
 
 

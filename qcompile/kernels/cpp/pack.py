@@ -1,10 +1,14 @@
 """The CPU layout of quantized weights: one byte string for all siblings, read front to back.
 
-A weight is cut into strips of `STRIP` outputs. For each group along K a strip holds the scales (bf16, or
-fp32 if there is only one group), the zero points unless the format is symmetric, and then the codes as
-[step][output][depth] bytes. `depth` is how many K values one lane of the dot instruction takes; 4-bit
-codes put the next `depth` values in the high nibbles. So a vector is a run of outputs, and no kernel ever
-sums across lanes. A centred weight starts with its column scales and its mean row.
+It starts with what the input needs, in fp32: the column scales, the mean row and the static scale, as far as
+there are any. Then each weight is cut into strips of `STRIP` outputs. For each group along K a strip holds a
+header and the codes. The header has the scales (bf16, or fp32 if there is only one group), and then the zero
+points or the bf16 offsets. A nest has one header: its unit, and a byte for each group, with the multiple less
+one in the high nibble and the zero point in the low.
+
+Codes are [step][output][depth] bytes. `depth` is how many K values one lane of the dot instruction takes;
+4-bit codes put the next `depth` values in the high nibbles. So a vector is a run of outputs, and no kernel
+ever sums across lanes.
 """
 
 from collections.abc import Sequence
@@ -15,41 +19,48 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from qcompile.kernels.cpp.isa import Isa
-from qcompile.numerics import QuantizedWeight
-from qcompile.schemes import Scheme
+from qcompile.kernels.cpp.isa import BF16, FLOAT, Dot, Isa
+from qcompile.numerics import QuantizedWeight, given_input_scale, grouped
+from qcompile.schemes import NEST, NESTED_GROUP, Scheme, WeightFormat
 
 STRIP = 64
 CHUNK = 32
 """K is padded to a multiple of this, which divides every group size."""
 
-_DEPTHS = {"QuadDot": 4, "PairDot": 2, "FloatDot": 1}
 _FP8_AS_FLOAT16 = 256.0
 _STRIPS_AT_A_TIME = 16
 
 
 class Layout(NamedTuple):
-    dot: str
+    dot: Dot
     block: int
-    """How far along K a tile sums before it rescales: within one weight group and one input group."""
+    """How far along K a tile sums before it rescales: within one header's reach and one input group."""
+    on_matrix_unit: bool
 
 
-def layout_for(scheme: Scheme, isa: Isa) -> Layout:
-    integer = scheme.inputs is not None and scheme.inputs.dtype == "int8"
-    dot = isa.integer_dots.get(scheme.weights.dtype, "FloatDot") if integer else "FloatDot"
+def header_interval(format: WeightFormat) -> int | None:
+    return NEST if format.nested else format.group_length
+
+
+def layout_for(scheme: Scheme, isa: Isa, input_dtype: torch.dtype = torch.float32) -> Layout:
+    weights, inputs = scheme
+    if inputs and inputs.dtype == "int8":
+        dot = isa.int4_dot if weights.bits == 4 else isa.int8_dot
+    else:
+        # A head's inputs need more than bf16's eight bits once their columns are scaled.
+        fits_bf16 = inputs is not None or (input_dtype == torch.bfloat16 and not weights.centred)
+        dot = BF16 if isa.has_bf16 and fits_bf16 else FLOAT
     # The first limit keeps a block's decoded weights and inputs in L1, and its integer sums exact in fp32.
-    limits = (
-        256 if dot == "QuadDot" else 128,
-        scheme.weights.group_length,
-        getattr(scheme.inputs, "group_size", None),
-    )
-    return Layout(dot, min(limit for limit in limits if isinstance(limit, int)))
+    limits = 256 if dot.packed_depth == 4 else 128, header_interval(weights), inputs and inputs.group_length
+    return Layout(dot, min(filter(None, limits)), isa.has_matrix_unit and dot != FLOAT)
 
 
 def pack(weights: Sequence[QuantizedWeight], scheme: Scheme, isa: Isa) -> Tensor:
-    depth = _DEPTHS[layout_for(scheme, isa).dot]
-    vectors = [vector for vector in (weights[0].column_scale, weights[0].mean) if vector is not None]
-    prefix = [pad(vector, (0, -len(vector) % CHUNK)).view(torch.uint8) for vector in vectors]
+    depth = layout_for(scheme, isa).dot.packed_depth
+    vectors = weights[0].column_scale, weights[0].mean, given_input_scale(weights)
+    prefix = [
+        pad(vector, (0, -len(vector) % CHUNK)).view(torch.uint8) for vector in vectors if vector is not None
+    ]
     strip_bytes = _strips(weights[0], slice(1), depth).numel()
     strip_count = sum(-(-len(weight.codes) // STRIP) for weight in weights)
     packed = torch.empty(sum(map(len, prefix)) + strip_count * strip_bytes, dtype=torch.uint8, device="cpu")
@@ -68,29 +79,35 @@ def _strips(weight: QuantizedWeight, rows: slice, depth: int) -> Tensor:
     """Those rows of the weight as [strip, byte]."""
     format, k = weight.format, weight.codes.shape[1]
     padded_k = k + -k % CHUNK
-    group = format.group_length or padded_k
+    group = header_interval(format) or padded_k
 
     def by_strip(table: Tensor) -> Tensor:
-        """[N, G] as [strip, G, output]."""
-        table = pad(table[rows], (0, 0, 0, -len(table[rows]) % STRIP))
-        return table.unflatten(0, (-1, STRIP)).transpose(1, 2)
+        """[rows, G] as [strip, G, output]."""
+        return pad(table, (0, 0, 0, -len(table) % STRIP)).unflatten(0, (-1, STRIP)).transpose(1, 2)
 
     def as_bytes(table: Tensor) -> Tensor:
         return table.clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
-    scale = by_strip(weight.scale) * (_FP8_AS_FLOAT16 if format.dtype == "fp8" else 1.0)
-    fields = [as_bytes(scale.bfloat16() if format.group_length else scale)]
-    if not format.symmetric:
-        fields.append(by_strip(weight.zero_point))
+    scale = weight.scale[rows] * (_FP8_AS_FLOAT16 if format.dtype == "fp8" else 1.0)
+    rest = [weight.zero_point[rows]] if format.has_zero_points else []
+    if weight.offset is not None:
+        rest = [weight.offset[rows].bfloat16()]
+    if weight.multiple is not None:
+        groups = NEST // NESTED_GROUP
+        entries = grouped(weight.multiple[rows] - 1 << 4 | weight.zero_point[rows], groups)
+        scale, rest = (scale / weight.multiple[rows])[:, ::groups], [entries.view(torch.int32)[..., 0]]
+    fields = [
+        as_bytes(by_strip(table)) for table in (scale.bfloat16() if format.group_length else scale, *rest)
+    ]
 
     # Moving `depth` codes as one wider integer makes the transpose that many times cheaper.
     lane = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[depth]
     codes = weight.codes[rows].view(torch.uint8)
-    lanes = pad(codes, (0, -k % group, 0, -len(codes) % STRIP)).view(lane)
+    lanes = pad(codes, (0, -k % group)).view(lane)
     if format.bits == 4:
         lanes = lanes[:, 0::2] | lanes[:, 1::2] << 4
-    steps = as_bytes(lanes.unflatten(0, (-1, STRIP)).transpose(1, 2))
-    fields.append(steps.view(*scale.shape[:2], -1))
+    steps = as_bytes(by_strip(lanes))
+    fields.append(steps.view(*fields[0].shape[:2], -1))
 
     strips = torch.cat(fields, dim=2).flatten(1)
     past_the_end = (-padded_k % group) * STRIP * format.bits // 8

@@ -2,21 +2,26 @@
 
 import math
 from functools import cache
+from typing import NamedTuple
 
 import jinja2
+import sympy
 import torch
 
 from qcompile import epilogue
-from qcompile.gemm import GemmSpec
+from qcompile.gemm import WIDEST_NORM, GemmSpec
 from qcompile.kernels.cpp.isa import Isa
-from qcompile.kernels.cpp.pack import CHUNK, STRIP, layout_for
+from qcompile.kernels.cpp.pack import CHUNK, STRIP, Layout, header_interval, layout_for
 from qcompile.numerics import SMALLEST_SCALE
 from qcompile.schemes import Scheme
 
 _TYPES = {torch.float32: "float", torch.bfloat16: "BFloat16", torch.float16: "Float16"}
 
+_MATRIX_ROWS = 16
+
 _TUNING = {
     "BAND": 48,  # rows whose sums and inputs share L1 with a block of weights
+    "TASKS_A_THREAD": 4,
     "PREFETCH_BYTES": 4096,
     "ROUND_BYTES": 4 << 20,
     "STACK_BYTES": 64 << 10,
@@ -45,48 +50,66 @@ def binding_type(type: str) -> str:
     return "void*" if type.endswith("*") else type
 
 
+class _Code(NamedTuple):
+    """An epilogue, a norm or a part of one, as the templates see it."""
+
+    operands: list[int]
+    statements: list[tuple[str, str]]
+    result: str
+
+
 @cache
 def render(spec: GemmSpec, isa: Isa) -> str:
-    outputs = []
-    for output in spec.outputs:
-        statements, result = epilogue.statements(
-            output.epilogue, lambda op: op.cpp, lambda value: f"splat({_literal(value)})"
-        )
-        operands = spec.operands_of(output.epilogue)
-        outputs.append(
-            {"weights": output.weights, "operands": operands, "statements": statements, "result": result}
-        )
-    return _template().render(
+    def code(expression: sympy.Expr) -> _Code:
+        lines = epilogue.statements(expression, lambda op: op.cpp, lambda value: f"splat({_literal(value)})")
+        return _Code(spec.operands_of(expression), *lines)
+
+    layout = layout_for(spec.scheme, isa, spec.input_dtype)
+    passes, last_pass = ([], epilogue.ROW) if spec.norm is None else epilogue.in_passes(spec.norm)
+    return TEMPLATES.get_template("gemm.cpp.jinja").render(
         spec=spec,
         isa=isa,
-        layout=layout_for(spec.scheme, isa),
-        constants=_constants(spec.scheme, isa),
+        layout=layout,
+        constants=constants(spec.scheme, isa, layout),
         parameters=parameters(spec),
-        outputs=outputs,
+        types={"input": _TYPES[spec.input_dtype], "operands": [_TYPES[dtype] for _, dtype in spec.operands]},
+        norm=None if spec.norm is None else code(spec.norm),
+        passes=[(step, code(step.expression)) for step in passes],
+        last_pass=code(last_pass),
+        outputs=[{"weights": output.weights, **code(output.epilogue)._asdict()} for output in spec.outputs],
         output_of={weight: index for index, output in enumerate(spec.outputs) for weight in output.weights},
     )
 
 
-def _constants(scheme: Scheme, isa: Isa) -> dict[str, bool | int | float]:
+def constants(scheme: Scheme, isa: Isa, layout: Layout) -> dict[str, bool | int | float]:
     weights, inputs = scheme
+    rows, vectors = isa.tile
     return {
         "LANES": isa.lanes,
         "REGISTERS": isa.registers,
-        "TILE_ROWS": isa.tile[0],
-        "TILE_VECTORS": isa.tile[1],
+        "TILE_ROWS": _MATRIX_ROWS if layout.on_matrix_unit else rows,
+        "TILE_VECTORS": vectors,
+        "FEWEST_TILED_ROWS": _MATRIX_ROWS if layout.on_matrix_unit else 2 * rows,
         "STRIP": STRIP,
         "CHUNK": CHUNK,
-        "BLOCK": layout_for(scheme, isa).block,
+        "BLOCK": layout.block,
+        "PACKED_DEPTH": layout.dot.packed_depth,
         **_TUNING,
+        "WIDEST_NORM": WIDEST_NORM,
         "WEIGHT_BITS": weights.bits,
-        "WEIGHT_GROUP": weights.group_length or 0,
+        "WEIGHT_GROUP": header_interval(weights) or 0,
         "FP8_WEIGHTS": weights.dtype == "fp8",
-        "SYMMETRIC": weights.symmetric,
         "MIDDLE_CODE": weights.middle_code,
+        "ZERO_POINTS": weights.has_zero_points,
+        "NESTED": weights.nested,
+        "OFFSETS": weights.offsets,
+        "COLUMN_SCALED": weights.column_scaled or weights.centred,
         "CENTRED": weights.centred,
         "QUANTIZED_INPUTS": inputs is not None,
         "FP8_INPUTS": inputs is not None and inputs.dtype == "fp8",
+        "STATIC_INPUTS": inputs is not None and inputs.is_static,
         "INPUT_GROUP": (inputs.group_length or 0) if inputs else 0,
+        "LARGEST_INPUT": inputs.largest if inputs else 1.0,
         "INVERSE_OF_LARGEST_INPUT": 1 / inputs.largest if inputs else 1.0,
         "SMALLEST_SCALE": SMALLEST_SCALE,
     }
@@ -98,13 +121,10 @@ def _literal(value: bool | int | float) -> str:
     return f"float({value!r})" if math.isfinite(value) else repr(value).replace("inf", "__builtin_inff()")
 
 
-@cache
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        keep_trailing_newline=True,
-    )
-    environment.filters.update(literal=_literal, binding_type=binding_type)
-    return environment.get_template("gemm.cpp.jinja")
+TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    keep_trailing_newline=True,
+)
+TEMPLATES.filters.update(literal=_literal, binding_type=binding_type)

@@ -65,9 +65,15 @@ class Arithmetic:
         return self.spec.input_dtype if self.terms == 1 else torch.bfloat16
 
     @property
+    def scales_columns(self) -> bool:
+        weights = self.spec.scheme.weights
+        return weights.centred or (weights.column_scaled and not self.spec.is_prescaled)
+
+    @property
     def prepares_input(self) -> bool:
-        """Whether the main loop reads the input quantized, split into terms, or with its rows aligned."""
-        return self.operand_dtype != self.spec.input_dtype or self.terms > 1 or self.spec.k % 16 != 0
+        """Whether the main loop reads the input quantized, scaled, split into terms, or in aligned rows."""
+        is_converted = self.operand_dtype != self.spec.input_dtype or self.terms > 1
+        return is_converted or self.scales_columns or self.spec.k % 16 != 0
 
     @property
     def scales_weights(self) -> bool:
@@ -97,6 +103,16 @@ class Arithmetic:
         return not self.layout.in_words and not self.spec.scheme.weights.symmetric
 
     @property
+    def adds_offsets(self) -> bool:
+        """Whether a group's offset meets the inputs' sum, as it has not gone into the weights."""
+        return self.spec.scheme.weights.offsets and not self.scales_weights
+
+    @property
+    def reads_input_sums(self) -> bool:
+        """Whether the quantizer leaves the sum of the codes in each dot."""
+        return self.corrects_zero_point or (self.adds_offsets and self.spec.scheme.inputs is not None)
+
+    @property
     def sums_each_dot(self) -> bool:
         """Whether every `tl.dot` starts from zero, and ordinary arithmetic adds it to the fp32 total."""
         overflows = self.operand_dtype == torch.int8 and self.spec.k > _LONGEST_INT32_SUM
@@ -116,9 +132,8 @@ class Arithmetic:
         if not self.spec.feeds:
             return None
         (output,) = self.spec.outputs
-        return Arithmetic(
-            GemmSpec(self.spec.feeds, self.spec.width(output), (), output.dtype, (), ()), self.gpu
-        )
+        spec = GemmSpec(self.spec.feeds, self.spec.width(output), (), output.dtype, (), (), is_prescaled=True)
+        return Arithmetic(spec, self.gpu)
 
     @property
     def results(self) -> list[tuple[int, torch.dtype]]:
@@ -140,8 +155,8 @@ class Arithmetic:
         weights, inputs = self.spec.scheme
         k = self.layout.padded_k
         sections = {
-            "scale": k // (inputs.group_length or k) if inputs and not inputs.is_static else 0,
-            "sum": k // self.depth if self.corrects_zero_point else 0,
+            "scale": k // (inputs.group_length or k) if inputs and not inputs.has_constant_scale else 0,
+            "sum": k // self.depth if self.reads_input_sums else 0,
             "dot_mean": int(weights.centred),
         }
         return PreparedInput(self.operand_dtype, self.terms * k, sections)

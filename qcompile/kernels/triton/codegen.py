@@ -148,10 +148,11 @@ class _Generator:
     def quantizes_in_epilogue(self, tile: Tile) -> bool:
         """Whether each tile holds whole groups of the fed input, and the tiles cover its padding."""
         spec, fed = self.arithmetic.spec, self.arithmetic.fed
-        if not (fed and (inputs := fed.spec.scheme.inputs) and inputs.group_size):
+        if not (fed and (inputs := fed.spec.scheme.inputs)) or inputs.has_row_scales:
             return False
         columns = tile.block_n // len(spec.outputs[0].weights)
-        return columns >= (inputs.group_length or 1) and round_up(fed.spec.k, columns) >= fed.layout.padded_k
+        needed = inputs.group_length or (fed.depth if fed.reads_input_sums else 1)
+        return columns >= needed and round_up(fed.spec.k, columns) >= fed.layout.padded_k
 
     def input(
         self, source: str = "source", destination: str = "x", given_scale: str | None = "input_scale"
@@ -160,14 +161,16 @@ class _Generator:
         spec, layout = self.arithmetic.spec, self.arithmetic.layout
         weights, inputs = spec.scheme
         tensors = {source: spec.input_dtype, destination: self.arithmetic.operand_dtype}
+        if self.arithmetic.scales_columns:
+            tensors["column_scale"] = torch.float32
         if weights.centred:
-            tensors |= {"column_scale": torch.float32, "mean": torch.float32}
+            tensors["mean"] = torch.float32
         if inputs and inputs.is_static and given_scale:
             tensors[given_scale] = torch.float32
         norm = None if spec.norm is None else self._code(spec.norm)
         tensors |= {name: self._operands[name] for name in (norm.operands if norm else ())}
 
-        in_blocks = bool(inputs and inputs.group_size and not norm)
+        in_blocks = bool(inputs and not inputs.has_row_scales and not norm)
         block = min(triton.next_power_of_2(layout.padded_k), _BLOCK_OF_A_ROW if in_blocks else WIDEST_NORM)
         grid = Grid(1, 1, ceil_div(layout.padded_k, block) if in_blocks else 1)
         template = "quantize" if inputs else "expand"

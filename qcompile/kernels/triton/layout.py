@@ -32,11 +32,12 @@ class Layout:
 
     - `codes` [slabs, rows, row_length]. Codes that the tensor cores read as they are stay bytes, in the
       order of K. The others are int32 words in fragment order: see `_in_fragment_order`.
-    - `groups` [groups, rows], int32: a bf16 scale in the upper half and the zero point in the lowest byte.
+    - `groups` [groups, rows], int32: a bf16 scale in the upper half and the zero point in the lowest byte,
+      or else a bf16 offset in the lower half.
     - `channel_scale` [rows], fp32: the rest of the scale. For grouped formats it is the power of two that
       puts the row's largest group scale in [1, 2), where fp16 neither overflows nor runs out of bits.
-    - `column_scale` and `mean` [padded_k], fp32, for centred formats only.
-    - `input_scale` [1], fp32, for static inputs only. It is a factor of `channel_scale` too.
+    - `column_scale` and `mean` [padded_k], fp32, for the formats that have them.
+    - `input_scale` [1], fp32, for static inputs. Unless rows have scales, it is a factor of `channel_scale`.
     """
 
     scheme: Scheme
@@ -106,9 +107,13 @@ class Layout:
         weights, inputs = self.scheme
         byte = torch.float8_e4m3fn if weights.dtype == "fp8" else torch.int8
         dtypes = {"codes": torch.int32 if self.in_words else byte, "groups": torch.int32}
-        floats = ["channel_scale", "column_scale", "mean"] if weights.centred else ["channel_scale"]
-        floats += ["input_scale"] if inputs and inputs.is_static else []
-        return dtypes | dict.fromkeys(floats, torch.float32)
+        floats = {
+            "channel_scale": True,
+            "column_scale": weights.centred or weights.column_scaled,
+            "mean": weights.centred,
+            "input_scale": inputs and inputs.is_static,
+        }
+        return dtypes | {name: torch.float32 for name, is_there in floats.items() if is_there}
 
 
 def pack(weights: Sequence[QuantizedWeight], scheme: Scheme, gpu: Gpu) -> list[Tensor]:
@@ -132,13 +137,12 @@ def pack(weights: Sequence[QuantizedWeight], scheme: Scheme, gpu: Gpu) -> list[T
         groups, channel_scale = _groups_and_channel_scale(weight)
         packed["groups"][: groups.shape[1], rows] = groups.T
         packed["channel_scale"][rows] = channel_scale
-        if weight.column_scale is not None and weight.mean is not None:
-            packed["column_scale"][: layout.k] = weight.column_scale
-            packed["mean"][: layout.k] = weight.mean
-    if "input_scale" in packed:
-        input_scale = given_input_scale(weights)
-        assert input_scale is not None
-        packed["channel_scale"] *= packed["input_scale"].copy_(input_scale)
+    vectors = weights[0].column_scale, weights[0].mean, given_input_scale(weights)
+    for name, vector in zip(("column_scale", "mean", "input_scale"), vectors, strict=True):
+        if vector is not None:
+            packed[name][: len(vector)] = vector
+    if scheme.inputs and scheme.inputs.has_constant_scale:
+        packed["channel_scale"] *= packed["input_scale"]
     return list(packed.values())
 
 
@@ -169,7 +173,12 @@ def _groups_and_channel_scale(weight: QuantizedWeight) -> tuple[Tensor, Tensor]:
     channel_scale = weight.scale.amax(1)
     if not weight.format.group_length:
         return weight.zero_point.int(), channel_scale
+    if weight.offset is not None:  # which may be far above a narrow group's scale
+        channel_scale = channel_scale.maximum(weight.offset.abs().amax(1) / 256)
     exponent = (channel_scale.view(torch.int32) >> 23 & 0xFF).clamp(1, 253)
     channel_scale = (exponent << 23).view(torch.float32)
     relative = (weight.scale / channel_scale[:, None]).view(torch.int32)
-    return relative & ~0xFFFF | weight.zero_point, channel_scale
+    lower = weight.zero_point
+    if weight.offset is not None:
+        lower = (weight.offset / channel_scale[:, None]).view(torch.int32) >> 16 & 0xFFFF
+    return relative & ~0xFFFF | lower, channel_scale

@@ -58,7 +58,10 @@ def unpacking(arithmetic: Arithmetic) -> list[str]:
     else:
         body = _integer_to_float(results, pair, weights.bits)
     if arithmetic.scales_weights:
-        body += _times_scale(results, pair)
+        body += _times_scale(results, pair, weights.offsets)
+    if weights.offsets:
+        middle = f"lop3.b32 group, entry, 0xffff0000, {weights.middle_code}, {_A_AND_B_OR_C}"
+        body = [".reg .b32 entry, offset", "mov.b32 entry, group", middle, *body]
     return [
         ".reg .b32 word, group, one, minus_zero, zero, scale, a, b, c, d",
         f"mov.b32 word, ${count}",
@@ -144,9 +147,15 @@ def _int4_to_fp8(results: list[str]) -> list[str]:
     return lines
 
 
-def _times_scale(results: list[str], pair: _Pair) -> list[str]:
+def _times_scale(results: list[str], pair: _Pair, plus_offset: bool) -> list[str]:
     if pair is _BF16:
         lines = ["prmt.b32 scale, group, group, 0x3232"]
     else:
         lines = ["and.b32 scale, group, 0xffff0000", "cvt.rn.f16x2.f32 scale, scale, scale"]
-    return lines + [pair.multiply(result, result, "scale") for result in results]
+    if not plus_offset:
+        return lines + [pair.multiply(result, result, "scale") for result in results]
+    if pair is _BF16:
+        lines += ["prmt.b32 offset, entry, entry, 0x1010"]
+    else:
+        lines += ["shl.b32 offset, entry, 16", "cvt.rn.f16x2.f32 offset, offset, offset"]
+    return lines + [f"fma.rn.{pair.name} {result}, {result}, scale, offset" for result in results]

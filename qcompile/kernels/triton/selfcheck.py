@@ -11,13 +11,12 @@ import torch
 import triton
 from triton.runtime.cache import CacheManager, get_cache_manager
 
-from qcompile import epilogue, numerics
+from qcompile import algorithms, epilogue
 from qcompile.gemm import GemmSpec, Output, qlinear
 from qcompile.kernels.triton import launch, layout
 from qcompile.kernels.triton.codegen import Kernel
 from qcompile.kernels.triton.devices import Gpu
 from qcompile.kernels.triton.tiles import Family, Tile
-from qcompile.schemes import FP8_MAX
 
 _VERDICT = "qcompile-verdict"
 
@@ -59,7 +58,8 @@ def _sample_of(spec: GemmSpec, tile: Tile) -> GemmSpec:
     output = Output(tuple(range(count)), result, torch.float32)
     turns = max(tile.splits * (tile.stages + 1), layout.ceil_div(_FEWEST_BLOCKS, tile.blocks_per_turn))
     k, width = turns * tile.blocks_per_turn * layout.BLOCK_K, tile.block_n + layout.ROW_ALIGNMENT
-    return GemmSpec(spec.scheme, k, (width,) * count, spec.input_dtype, (), (output,))
+    widths = (width,) * count
+    return GemmSpec(spec.scheme, k, widths, spec.input_dtype, (), (output,), is_prescaled=spec.is_prescaled)
 
 
 def _verdicts(plan: launch.Plan) -> CacheManager:
@@ -85,9 +85,7 @@ def _matches_specification(plan: launch.Plan, device: torch.device, launcher: la
         return torch.randn(rows, spec.k, generator=generator, dtype=torch.float32, device="cpu")
 
     x = draw(min(tile.block_m + 1, most_rows or tile.block_m + 1)).to(spec.input_dtype)
-    weights = [numerics.quantize_weight(draw(n), spec.scheme.weights) for n in spec.widths]
-    if spec.scheme.inputs and spec.scheme.inputs.is_static:
-        weights = [weight._replace(input_scale=x.float().abs().max()[None] / FP8_MAX) for weight in weights]
+    weights = algorithms.stand_ins(list(map(draw, spec.widths)), spec.scheme, x)
     packed = [tensor.to(device) for tensor in layout.pack(weights, spec.scheme, plan.arithmetic.gpu)]
     (actual,) = launch.run(plan, x.to(device), packed, [], launcher)
     (expected,) = qlinear(x, weights, [], spec.key)

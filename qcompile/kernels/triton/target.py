@@ -34,12 +34,11 @@ class TritonTarget:
     def has_fp8(self) -> bool:
         return self.gpu.has_fp8
 
-    @property
-    def fuses_producers(self) -> bool:
-        return True
-
     def pack(self, weights: Sequence[QuantizedWeight], scheme: Scheme) -> list[Tensor]:
         return layout.pack(weights, scheme, self.gpu)
+
+    def packed_names(self, spec: GemmSpec) -> list[str]:
+        return list(self._dispatcher(spec).arithmetic.layout.dtypes)
 
     def prepare(self, specs: Sequence[GemmSpec], rows: int | None) -> None:
         dispatchers = dict.fromkeys(map(self._dispatcher, specs))

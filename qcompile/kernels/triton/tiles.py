@@ -171,9 +171,7 @@ def registers(arithmetic: Arithmetic, tile: Tile) -> int:
         # For `mma`, Triton also spreads warps along M, and those unpack the same weights.
         copies = 1 if arithmetic.gpu.has_wgmma or input_rows == 16 else 2
         count += copies * weight_rows * BLOCK_K * arithmetic.operand_dtype.itemsize // 4 // threads
-    by_input = (
-        (arithmetic.scales_sums_by_input + arithmetic.corrects_zero_point) * BLOCK_K // arithmetic.depth
-    )
+    by_input = (arithmetic.scales_sums_by_input + arithmetic.reads_input_sums) * BLOCK_K // arithmetic.depth
     return count + by_input * (input_rows // 4 if tile.weights_left else 2)
 
 

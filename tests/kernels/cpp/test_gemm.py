@@ -1,10 +1,10 @@
-"""The C++ kernels against the specification, on every instruction set that this CPU runs or can simulate."""
+"""The C++ kernels against the specification, on every instruction set."""
 
 import dataclasses
-import platform
+import os
 import re
 import subprocess
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -12,41 +12,65 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from qcompile import epilogue
-from qcompile.epilogue import call, operand, product
-from qcompile.gemm import GemmSpec, Operand, Output
+from qcompile.epilogue import ROW, call, operand, product
+from qcompile.gemm import GemmSpec, Operand, Output, qlinear
+from qcompile.kernels.cpp import isa as isas
 from qcompile.kernels.cpp import launch, source
-from qcompile.kernels.cpp.isa import AVX2, AVX512_VNNI, ISAS, PORTABLE, native_isa
+from qcompile.kernels.cpp.isa import (
+    AMX,
+    AVX2,
+    AVX512,
+    AVX512_BF16,
+    AVX512_VNNI,
+    AVX_VNNI,
+    ISAS,
+    NEON_DOT,
+    PORTABLE,
+    native_isa,
+)
 from qcompile.kernels.cpp.pack import pack
 from qcompile.numerics import quantize_weight
 from qcompile.schemes import HEAD, InputFormat, Scheme, WeightFormat
 from tests.kernels import cases
 from tests.kernels.cases import (
     COVERING_SCHEMES,
+    NESTED,
     assert_matches_specification,
     plain,
     ragged,
     random_arguments,
 )
-from tests.support import assert_golden
+from tests.kernels.cpp.machines import IS_X86, kernel_for
+from tests.support import assert_golden, output_of, start_python
 
-IS_X86 = platform.machine() == "x86_64"
-SIMULATED = dataclasses.replace(
-    AVX512_VNNI, flags=("-Wno-psabi",), system_headers=(str(Path(__file__).with_name("avx512_in_scalars.h")),)
-)
-LEVELS = list(ISAS.values())
-RUNNABLE = LEVELS[LEVELS.index(native_isa()) :]
-RUNNABLE += [SIMULATED] if IS_X86 and AVX512_VNNI not in RUNNABLE else []
-DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+INT8, FP8_ONLY, FP8 = (COVERING_SCHEMES[index] for index in (0, 8, 9))
+WITH_OWN_PRIMITIVES = [AVX512_VNNI, AVX2, NEON_DOT, PORTABLE]
 
-every_isa = pytest.mark.parametrize(
-    "isa", RUNNABLE, ids=lambda isa: isa.name + "-simulated" * (isa is SIMULATED)
-)
+
+def on_every_isa(schemes, everywhere=(INT8, NESTED)):
+    """The default run has all the schemes on this CPU's own instruction set, and a few on the others."""
+    pairs = [
+        pytest.param(
+            isa,
+            scheme,
+            id=f"{isa.name}: {scheme.in_full}",
+            marks=[]
+            if isa is native_isa() or (scheme in everywhere and isa is not AVX512_BF16)
+            else pytest.mark.slow,
+        )
+        for isa in ISAS.values()
+        for scheme in schemes
+    ]
+    return pytest.mark.parametrize(("isa", "scheme"), pairs)
+
+
+every_header = pytest.mark.parametrize("isa", WITH_OWN_PRIMITIVES, ids=lambda isa: isa.name)
 
 
 def run(spec, isa, x, weights, operands):
     # A guard row after each output shows a store past its end.
     padded = [torch.full((len(x) + 1, spec.width(out)), 7.0, dtype=out.dtype) for out in spec.outputs]
-    kernel = launch.start_build(spec, isa)()
+    kernel = kernel_for(spec, isa)
     kernel(x, pack(weights, spec.scheme, isa), *operands, *padded, len(x), *source.fixed_sizes(spec))
     assert all((output[-1] == 7).all() for output in padded)
     return [output[:-1] for output in padded]
@@ -57,8 +81,7 @@ def check(spec, isa, m):
     assert_matches_specification(run(spec, isa, *arguments), spec, *arguments)
 
 
-@every_isa
-@pytest.mark.parametrize("scheme", COVERING_SCHEMES, ids=str)
+@on_every_isa(COVERING_SCHEMES)
 @settings(max_examples=20, deadline=None, derandomize=True, database=None)
 @given(m=st.integers(0, 20) | ragged(110), n=ragged(200), k=ragged(600))
 @example(m=1, n=1, k=1)
@@ -68,11 +91,93 @@ def test_ragged_shapes(isa, scheme, m, n, k):
     check((plain if scheme == HEAD else cases.everything_fused)(scheme, n, k), isa, m)
 
 
-@every_isa
-@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@every_header
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_half_precision_models(isa, dtype):
     for m in (1, 15):
         check(cases.everything_fused(COVERING_SCHEMES[3], 77, 201, dtype), isa, m)
+
+
+@pytest.mark.parametrize(
+    ("isa", "scheme"),
+    [
+        (AVX512_BF16, FP8_ONLY),
+        (AVX512_BF16, Scheme(NESTED.weights)),
+        (AMX, Scheme(WeightFormat("int8"))),
+        (AMX, COVERING_SCHEMES[5]),
+        (AMX, COVERING_SCHEMES[1]),
+    ],
+    ids=lambda value: getattr(value, "name", str(value)),
+)
+def test_bf16_dots_and_short_blocks(isa, scheme):
+    spec = plain(scheme, 77, 201, torch.bfloat16)
+    assert ("dpbf16" in source.render(spec, isa)) == (scheme.inputs != InputFormat("int8", 32))
+    for m in (1, 39):
+        check(spec, isa, m)
+
+
+@pytest.mark.parametrize("k", [5, 300])
+def test_a_layer_norm_before_the_product(k):
+    centred = call("sub", ROW, call("mean", ROW))
+    spread = call("rsqrt", call("add", call("mean", call("mul", centred, centred)), 1e-5))
+    spec = dataclasses.replace(
+        plain(FP8_ONLY, 70, k),
+        operands=(Operand("vector", torch.bfloat16),),
+        norm=call("mul", call("mul", centred, spread), operand(0)),
+    )
+    for m in (1, 50):
+        check(spec, native_isa(), m)
+
+
+def test_any_number_of_threads_and_callers_gives_the_same_bits():
+    spec = cases.everything_fused(INT8, 130, 600)
+    arguments = random_arguments(spec, 101)
+
+    def with_threads(count):
+        torch.set_num_threads(count)
+        return torch.cat(run(spec, native_isa(), *arguments), 1)
+
+    before = torch.get_num_threads()
+    try:
+        with ThreadPoolExecutor(4) as callers:
+            first, *others = callers.map(with_threads, [1, 2, 3, 7, 64])
+    finally:
+        torch.set_num_threads(before)
+    assert all(map(first.equal, others))
+    torch.testing.assert_close(first, torch.cat(qlinear(*arguments, spec.key), 1), rtol=2e-5, atol=4e-5)
+
+
+def test_fewer_threads_than_were_asked_for():
+    code = """
+from tests.kernels.cpp.test_gemm import *
+torch.set_num_threads(16)
+check(cases.everything_fused(INT8, 130, 600), native_isa(), 101)
+print("right")
+"""
+    assert "right" in output_of(start_python(code, {**os.environ, "OMP_THREAD_LIMIT": "3"}))
+
+
+@pytest.mark.parametrize(
+    ("has", "variable", "chosen"),
+    [
+        (AMX, "", AMX),
+        (AMX, "avx2", AVX2),
+        (AMX, "default", PORTABLE),
+        (AVX512, "avx512", AVX512),
+        (AVX_VNNI, "", AVX_VNNI),
+        (AVX_VNNI, "avx2", AVX2),
+        (NEON_DOT, "", NEON_DOT),
+        (NEON_DOT, "default", PORTABLE),
+    ],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_the_choice_of_instruction_set(monkeypatch, has, variable, chosen):
+    if IS_X86 and has is not NEON_DOT:
+        assert set(has.features) <= torch.cpu.get_capabilities().keys()
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", variable)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(has.features, True))
+    monkeypatch.setattr(isas._torch, "may_use_amx", lambda: True)
+    assert native_isa.__wrapped__() is chosen
 
 
 @pytest.mark.slow
@@ -100,33 +205,45 @@ def fused_with(scheme, isa, x, matrix):
     """The product alone, from the kernel that the other tests have built already."""
     spec = cases.everything_fused(scheme, 2 * len(matrix) - 2, matrix.shape[1])
     _, weights, operands = random_arguments(spec, len(x))
-    weights[1] = quantize_weight(matrix, scheme.weights)
+    weights[1] = cases.quantized(matrix, scheme.weights)
+    weights[0] = weights[0]._replace(column_scale=weights[1].column_scale)
     return run(spec, isa, x, weights, [operands[0], operands[1].zero_()])[1]
 
 
-@every_isa
-@pytest.mark.parametrize(
-    ("scheme", "top"), [(COVERING_SCHEMES[i], top) for i, top in ((0, 127), (2, 127), (4, 7))]
-)
-def test_integer_sums_are_exact_at_the_extremes(isa, scheme, top):
-    signs = torch.tensor([[1.0], [-1.0]]).expand(2, 1024)
-    for m in (1, 7):
+TOPS = {INT8: 127, COVERING_SCHEMES[2]: 127, COVERING_SCHEMES[4]: 7, NESTED: 15}
+
+
+@on_every_isa(TOPS)
+def test_integer_sums_are_exact_at_the_extremes(isa, scheme):
+    signs, top = torch.tensor([[1.0], [-1.0]]).expand(2, 1024), TOPS[scheme]
+    for m in (1, 9):
         x = 127 * signs.repeat(m, 1)
         assert fused_with(scheme, isa, x, top * signs).equal(x @ (top * signs).T)
 
 
-@every_isa
-@pytest.mark.parametrize("scheme", [COVERING_SCHEMES[i] for i in (0, 3, 7, 9)], ids=str)
+@on_every_isa([INT8, NESTED, COVERING_SCHEMES[3], COVERING_SCHEMES[7], FP8])
 def test_rows_do_not_affect_each_other(isa, scheme):
     x, matrix = torch.randn(17, 200), torch.randn(40, 200)
     x[1], x[2, 199], x[3, 0], x[4] = 0, torch.nan, -torch.inf, 1e30
     y = fused_with(scheme, isa, x, matrix)
     assert (y[1] == 0).all() and not y[2:4].isfinite().any() and y[4:].isfinite().all()
+    # AMX adds floats in another order than the vector units.
+    tolerance = 1e-4 if isa is AMX and scheme == FP8 else 0
     for row in (0, 16):
-        assert y[row].equal(fused_with(scheme, isa, x[row : row + 1], matrix)[0])
+        assert (y[row] - fused_with(scheme, isa, x[row : row + 1], matrix)[0]).abs().max() <= tolerance
 
 
-@every_isa
+@pytest.mark.parametrize("scheme", COVERING_SCHEMES[-2:], ids=str)
+def test_static_inputs_saturate_and_keep_nan(scheme):
+    spec = cases.everything_fused(scheme, 20, 200)
+    x, weights, operands = random_arguments(spec, 4)
+    x[1, 7], x[2, 8], x[3, 199] = 1e30, -torch.inf, torch.nan
+    _, y = run(spec, native_isa(), x, weights, operands)
+    assert y.isnan().all(1).tolist() == [False, False, False, True]
+    torch.testing.assert_close(y[:3], qlinear(x, weights, operands, spec.key)[1][:3], rtol=2e-5, atol=4e-5)
+
+
+@every_header
 def test_every_fp8_value_as_weight_and_as_input(isa):
     values = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num()
     row = torch.cat([values[:127], torch.tensor([448.0])])
@@ -147,7 +264,7 @@ def test_fp16_holds_no_intermediate():
     torch.testing.assert_close(y[:, 0].float(), x[:, 0].float() * 40.96, rtol=0.01, atol=0)
 
 
-@every_isa
+@every_header
 def test_every_epilogue_op_over_the_whole_range(isa):
     special = [
         0.0,
@@ -211,14 +328,19 @@ def test_generated_source():
     ("isa", "weights", "dot"),
     [
         (AVX512_VNNI, WeightFormat("int8"), "vpdpbusd"),
-        (AVX512_VNNI, WeightFormat("int4", 64, False), "vpdpbusd"),
+        (AVX512_VNNI, NESTED.weights, "vpdpbusd"),
+        (AVX512_BF16, WeightFormat("fp8"), "vdpbf16ps"),
+        (AMX, NESTED.weights, "tdpbsud"),
+        (AVX512, WeightFormat("int8"), "vpmaddwd"),
+        (AVX_VNNI, NESTED.weights, "vpdpbusd"),
         (AVX2, WeightFormat("int8"), "vpmaddwd"),
         (PORTABLE, WeightFormat("int8"), "mulps"),
     ],
     ids=lambda value: getattr(value, "name", str(value)),
 )
 def test_the_large_tile_compiles_to_dots_on_registers(isa, weights, dot):
-    code = source.render(plain(Scheme(weights, InputFormat("int8", 128)), 64, 64), isa)
+    inputs = InputFormat("fp8" if weights.dtype == "fp8" else "int8", 128)
+    code = source.render(plain(Scheme(weights, inputs), 64, 64), isa)
     command = [
         "g++",
         "-O3",
@@ -236,6 +358,6 @@ def test_the_large_tile_compiles_to_dots_on_registers(isa, weights, dot):
     loop = max(
         re.split(r"^\.L\d+:|^\tj\w+\t", function, flags=re.MULTILINE), key=lambda block: block.count(dot)
     )
-    assert loop.count(dot) >= isa.tile[0] * isa.tile[1]
-    if isa is not PORTABLE:
+    assert loop.count(dot) >= (4 if isa is AMX else isa.tile[0] * isa.tile[1])
+    if isa not in (PORTABLE, AMX):
         assert not re.search(r"mm\d+, -?\d*\(%r[sb]p\)", loop), "the sums spill"

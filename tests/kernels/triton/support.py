@@ -17,14 +17,16 @@ DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 W4A16 = Scheme(WeightFormat("int4", 64, symmetric=False))
 W8A8 = Scheme(WeightFormat("int8"), cases.INT8_INPUTS)
 FP8 = Scheme(WeightFormat("fp8"), cases.FP8_INPUTS)
-STATIC_FP8 = Scheme(WeightFormat("fp8", "tensor"), InputFormat("fp8", "tensor"))
+STATIC_FP8 = cases.STATIC_FP8
+HQQ = WeightFormat("int4", 64, symmetric=False, offsets=True)
 
 # The shared list, and the branches that only the GPU templates have.
 SCHEMES = [
     *cases.COVERING_SCHEMES,
     W4A16,
     FP8,
-    STATIC_FP8,
+    Scheme(HQQ),
+    Scheme(HQQ._replace(group_size=None), cases.INT8_INPUTS),
     Scheme(WeightFormat("int4", 256)),
     Scheme(WeightFormat("int4", symmetric=False)),
     Scheme(WeightFormat("int8", 32, symmetric=False)),
@@ -59,9 +61,14 @@ def as_multiplied(spec, weights):
     `qlinear`, and doing the same here keeps the shared tolerance."""
     if not Arithmetic(spec, H100).scales_weights:
         return weights
-    matrices = [numerics.dequantize_weight(weight).to(spec.input_dtype) for weight in weights]
+    unscaled = [weight._replace(column_scale=None) for weight in weights]
+    matrices = [numerics.dequantize_weight(weight).to(spec.input_dtype) for weight in unscaled]
+    columns = weights[0].column_scale
     one, zero = (torch.full((1, 1), value, device=matrices[0].device) for value in (1.0, 0.0))
-    return [numerics.QuantizedWeight(WeightFormat("int4"), matrix, one, zero) for matrix in matrices]
+    return [
+        numerics.QuantizedWeight(WeightFormat("int4"), matrix, one, zero, column_scale=columns)
+        for matrix in matrices
+    ]
 
 
 def assert_matches(outputs, spec, x, weights, operands):

@@ -40,6 +40,17 @@ INLINE Floats with_sign_of(Floats size, Floats x) { return (Floats)((Words)size 
 INLINE Floats maximum(Floats a, Floats b) { return (a > b) | (a != a) ? a : b; }
 INLINE Floats minimum(Floats a, Floats b) { return (a < b) | (a != a) ? a : b; }
 
+INLINE Floats first_lanes(Floats x, int64_t count) {
+  if (count < LANES) for (int lane = count; lane < LANES; lane++) x[lane] = 0;
+  return x;
+}
+
+// Norms take one root a row.
+INLINE Floats sqrt(Floats x) {
+  for (int lane = 0; lane < LANES; lane++) x[lane] = __builtin_sqrtf(x[lane]);
+  return x;
+}
+
 // Rounds to the nearest multiple of `unit`, a power of two, with ties to even. Needs |x| < 2^22 * unit.
 INLINE Floats round_to(Floats x, Floats unit) { return (x + unit * 0x1.8p23f) - unit * 0x1.8p23f; }
 

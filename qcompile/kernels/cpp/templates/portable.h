@@ -1,3 +1,5 @@
+#define IN_REGISTER(vector)
+
 typedef int8_t SignedBytes __attribute__((vector_size(LANES)));
 
 #ifdef __FP_FAST_FMAF
@@ -8,6 +10,8 @@ INLINE Floats fma(Floats a, Floats b, Floats c) {
 #else
 INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 #endif
+
+INLINE Ints dot_pairs(Ints a, Ints b) { return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16); }
 
 // GCC turns a conversion from bytes into scalar code, but not a shift per lane.
 INLINE Ints load_bytes(const void* from) {
@@ -34,5 +38,3 @@ INLINE Halves to_float16(Floats values) {
   const Words result = size < (113 << 23) ? subnormal : size < (143 << 23) ? normal : special;
   return narrow(result | (bits >> 16 & 0x8000));
 }
-
-#define IN_REGISTER(vector)

@@ -2,6 +2,7 @@
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef uint16_t Shorts __attribute__((vector_size(4 * LANES)));  // two to a lane
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 
 struct BFloat16 { uint16_t bits; };
@@ -24,6 +25,12 @@ INLINE Ints to_ints(Floats values) { return __builtin_convertvector(values, Ints
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+template <int HALF> INLINE Ints in_both_halves(Shorts pairs) {
+  Shorts result;
+  _Pragma("GCC unroll 32") for (int i = 0; i < 2 * LANES; i++) result[i] = pairs[i / 2 * 2 + HALF];
+  return (Ints)result;
+}
+
 // Combines all lanes in a tree.
 template <class T, int COUNT = LANES, class Vector, class Combine> INLINE T reduce(Vector values, Combine combine) {
   if constexpr (COUNT == 2) {
@@ -33,4 +40,8 @@ template <class T, int COUNT = LANES, class Vector, class Combine> INLINE T redu
     const char* bytes = (const char*)&values;
     return reduce<T, COUNT / 2>(combine(read<Half>(bytes), read<Half>(bytes + sizeof(Half))), combine);
   }
+}
+
+INLINE float total(Floats values) {
+  return reduce<float>(values, [](auto a, auto b) { return a + b; });
 }

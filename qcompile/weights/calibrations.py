@@ -1,0 +1,100 @@
+"""What calibration found for each weight. It lives as long as the weight or its module does."""
+
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from qcompile import numerics
+from qcompile.numerics import QuantizedWeight
+from qcompile.schemes import HEAD, Recipe
+
+
+class Codes:
+    """A logical weight, kept in host memory for any device to pack, and the float values that it is for."""
+
+    def __init__(self, weight: Tensor, quantized: QuantizedWeight) -> None:
+        self._fingerprint, self._k = _fingerprint(weight), quantized.codes.shape[1]
+        if quantized.format.bits == 4:
+            low, high = numerics.grouped(quantized.codes, 2).unbind(-1)
+            quantized = quantized._replace(codes=low | high << 4)
+        self._kept = quantized.to(torch.device("cpu"))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(field.nbytes for field in self._kept if isinstance(field, Tensor))
+
+    def are_for(self, weight: Tensor) -> bool:
+        return _fingerprint(weight) == self._fingerprint
+
+    def on(self, device: torch.device) -> QuantizedWeight:
+        kept = self._kept.to(device)
+        if kept.format.bits == 4:
+            codes = torch.stack([kept.codes & 15, kept.codes >> 4], -1).flatten(1)[:, : self._k]
+            return kept._replace(codes=codes.contiguous())
+        return kept
+
+
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    recipe: Recipe | None
+    """None if the options excluded the layer."""
+    reason: str | None
+    error: float | None = None
+    """Of the layer's output, relative to its RMS, on a sample of the calibration's rows."""
+    codes: Codes | None = None
+    """If they cannot be had from the weights alone."""
+    cohort: object = None
+    """Shared by the layers that were quantized as siblings."""
+
+    @property
+    def was_chosen(self) -> bool:
+        """By the options, and not by the safeguard for heads."""
+        return self.recipe != Recipe(HEAD)
+
+
+ByOrientation = Mapping[bool, Calibration]
+"""A matrix may be used as [N, K] and, under True, as [K, N]."""
+
+_by_weight = WeakIdKeyDictionary()
+_by_module: WeakKeyDictionary[nn.Module, dict[str, ByOrientation]] = WeakKeyDictionary()
+
+
+def keep(model: nn.Module, results: Mapping[int, ByOrientation]) -> None:
+    """Replaces all that is known of the model's weights. `results` goes by their identities."""
+    for module in model.modules():
+        own = dict(module.named_parameters(recurse=False, remove_duplicate=False))
+        _by_module[module] = {
+            name: results[id(weight)] for name, weight in own.items() if id(weight) in results
+        }
+        for weight in own.values():
+            _by_weight.pop(weight, None)
+    follow_replaced_parameters()
+
+
+def follow_replaced_parameters() -> None:
+    """A new parameter inherits the calibration of its place, so that other values cannot go unnoticed."""
+    for module, places in list(_by_module.items()):
+        for name, calibrations in places.items():
+            if isinstance(weight := getattr(module, name, None), nn.Parameter):
+                _by_weight.setdefault(weight, calibrations)
+
+
+def of(weight: Tensor, transposed: bool) -> Calibration | None:
+    return _by_weight.get(weight, {}).get(transposed)
+
+
+def all_of(weight: Tensor) -> list[Calibration]:
+    return list(_by_weight.get(weight, {}).values())
+
+
+def _fingerprint(weight: Tensor) -> tuple[torch.Size, int]:
+    """Of the values, whatever their device, dtype and strides. Only a number for each row leaves a GPU."""
+    # Squares, so that no pattern of changes along a row cancels as it would against an even slope.
+    factors = 2 * torch.arange(weight.shape[1], device=weight.device).square() + 1
+    rows = [(chunk.float().view(torch.int32) * factors).sum(1) for chunk in numerics.row_chunks(weight)]
+    return weight.shape, zlib.crc32(torch.cat(rows).cpu().numpy().tobytes())
