@@ -206,7 +206,7 @@ def main() -> None:
         "--only", nargs="+", default=[""], metavar="WORD", help="contenders with one of these in their name"
     )
     parser.add_argument("--tokens", type=int, default=2048)
-    parser.add_argument("--calibration-tokens", type=int, default=8192)
+    parser.add_argument("--calibration-tokens", type=int, default=4096)
     parser.add_argument("--out", type=Path, default=Path("build"))
     arguments = parser.parse_args()
     *texts, calibration = (

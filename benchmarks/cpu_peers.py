@@ -15,7 +15,8 @@ from qcompile.schemes import InputFormat, WeightFormat
 
 os.environ.update(OPENVINO_TELEMETRY_OPTOUT="1", ORT_DISABLE_TELEMETRY="1")
 
-INT8, INT4 = WeightFormat("int8"), WeightFormat("int4", 64, symmetric=False)
+INT8 = WeightFormat("int8")
+INT4, INT4_G128 = (WeightFormat("int4", size, symmetric=False) for size in (32, 128))
 
 Bound = Callable[[], Sequence[Any]]
 Runner = Callable[[Tensor], Bound]
@@ -118,7 +119,7 @@ def _nibbles(codes: Tensor) -> np.ndarray:
     return (codes[..., 0::2] | codes[..., 1::2] << 4).numpy()
 
 
-def onnx_runtime(layers: Sequence[Layer]) -> Runner:
+def onnx_runtime(layers: Sequence[Layer], format: WeightFormat) -> Runner:
     """`MatMulNBits` with int8 inputs, all layers in one graph."""
     import onnxruntime
     from onnx import TensorProto, helper, numpy_helper
@@ -129,12 +130,12 @@ def onnx_runtime(layers: Sequence[Layer]) -> Runner:
         "K": k,
         "N": n,
         "bits": 4,
-        "block_size": INT4.group_size,
+        "block_size": format.group_size,
         "accuracy_level": 4,
     }
     nodes, constants = [], []
     for index, layer in enumerate(layers):
-        weight = quantize_weight(layer.weight, INT4)
+        weight = quantize_weight(layer.weight, format)
         arrays = {
             f"codes{index}": _nibbles(weight.codes).reshape(n, weight.scale.shape[1], -1),
             f"scale{index}": weight.scale.numpy(),
@@ -189,6 +190,7 @@ def openvino(layers: Sequence[Layer], format: WeightFormat) -> Runner:
 
 CONTENDERS = {
     "qcompile int4": Contender(4, partial(ours, weights="int4")),
+    "qcompile int4 g128": Contender(4, partial(ours, weights="int4", group_size=128, algorithm="rtn")),
     "qcompile int8": Contender(8, partial(ours, weights="int8")),
     "qcompile int8 per token": Contender(8, partial(ours, weights="int8", activation_group_size=None)),
     "qcompile int4 weight-only": Contender(4, partial(ours, weights="int4", mode="weight_only")),
@@ -200,7 +202,9 @@ CONTENDERS = {
     "_int_mm": Contender(8, int_mm),
     "_weight_int8pack_mm": Contender(8, int8pack_mm, multiple=64),
     "_weight_int4pack_mm": Contender(4, int4pack_mm, multiple=64),
-    "ONNX Runtime int4": Contender(4, onnx_runtime, multiple=64),
+    "ONNX Runtime int4": Contender(4, partial(onnx_runtime, format=INT4), multiple=64),
+    "ONNX Runtime int4 g128": Contender(4, partial(onnx_runtime, format=INT4_G128), multiple=128),
     "OpenVINO int4": Contender(4, partial(openvino, format=INT4), multiple=64),
+    "OpenVINO int4 g128": Contender(4, partial(openvino, format=INT4_G128), multiple=128),
     "OpenVINO int8": Contender(8, partial(openvino, format=INT8._replace(symmetric=False))),
 }

@@ -8,7 +8,9 @@ Contenders take turns. Each cycles through copies of the weight, so that small M
 
 import argparse
 import json
+import operator
 import random
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,8 @@ ROTATED_WEIGHTS, MOST_COPIES, LARGEST_ROTATED_M = 200_000_000, 64, 64
 """Even as int4, that many weights are 100 MB. Above that M, arithmetic hides where they come from."""
 MOST_ERROR = {4: 0.13, 8: 0.04, 16: 0.01, 32: 1e-4}
 """Relative to the exact product, by the bits of a weight: a little above what rounding alone costs."""
+INT4_FORMATS = "qcompile int4", "qcompile int4 g128"
+"""The default and the plainest, whose times are also compared turn by turn."""
 
 
 def measure(n: int, k: int, rows: list[int], names: list[str], rounds: int) -> list[dict[str, Any]]:
@@ -54,10 +58,12 @@ def measure(n: int, k: int, rows: list[int], names: list[str], rounds: int) -> l
                 # Too small an error would mean that a quantized contender ran in float.
                 if not 0.005 * (CONTENDERS[name].bits <= 8) <= error <= MOST_ERROR[CONTENDERS[name].bits]:
                     raise AssertionError(f"{name} is off by {error:.4f} at M={m}, N={n}, K={k}")
-            seconds = timing.interleaved_medians(calls, rounds)
-            results.append(
-                {"m": m, "n": n, "k": k, "us": {name: 1e6 * s / copies for name, s in seconds.items()}}
-            )
+            times = timing.interleaved_times(calls, rounds)
+            us = {name: 1e6 * statistics.median(seen) / copies for name, seen in times.items()}
+            results.append({"m": m, "n": n, "k": k, "us": us})
+            if times.keys() >= set(INT4_FORMATS):
+                turns = map(operator.truediv, *map(times.get, INT4_FORMATS))
+                results[-1]["paired"] = statistics.median(turns)
     return results
 
 
@@ -68,6 +74,11 @@ def show(results: list[dict[str, Any]]) -> None:
     print("|---|" + "--:|" * len(results))
     for name in first["us"]:
         print(f"| {name:26} |" + "".join(f" {result['us'][name]:8.0f} |" for result in results), flush=True)
+    if "paired" in first:
+        print(
+            f"| {'int4 over g128, paired':26} |"
+            + "".join(f" {result['paired']:8.2f} |" for result in results)
+        )
 
 
 def plot(tables: list[list[dict[str, Any]]], path: Path) -> None:

@@ -302,7 +302,7 @@ def stored_bytes(layer: Layer, bits: int) -> float:
 def add_selection(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     decoder_schemes = [name for name, scheme in SCHEMES.items() if not scheme.weights.centred]
-    usual = ["W4A16", "W8A16", "W8A8", "W8A8-token", "FP8"]
+    usual = ["W4A16", "W4A16-scaled", "W8A16", "W8A8", "W8A8-token", "FP8"]
     parser.add_argument("--schemes", nargs="+", choices=decoder_schemes, default=usual)
 
 

@@ -240,6 +240,10 @@ def run(searches: Sequence[Search], timer: Timer, seconds: float, path: Path) ->
 
 def specs(layers: Sequence[gemm_cuda.Layer], schemes: Sequence) -> Iterator[GemmSpec]:
     for layer, scheme in itertools.product(layers, schemes):
+        if (
+            scheme.weights.column_scaled
+        ):  # Its main loop and its entry in the table are those of the plain one.
+            continue
         yield layer.spec(scheme)
         if layer.gated and scheme.inputs and scheme.inputs.dtype == "int8" and scheme.inputs.group_length:
             yield replace(layer.spec(scheme), feeds=scheme)
