@@ -71,4 +71,4 @@ def _best_algorithm(dtype: str, inputs: InputFormat | None, has_data: bool) -> s
         return "search" if dtype == "int4" else "rtn"
     if dtype == "int4":
         return "awq+gptq"
-    return "smoothquant+gptq" if inputs and (inputs.dtype == "int8" or inputs.is_static) else "gptq"
+    return "smoothquant+gptq" if inputs and inputs.dtype == "int8" else "gptq"

@@ -11,6 +11,8 @@ from qcompile.schemes import InputFormat
 
 SAMPLED_ROWS = 256
 _OUTPUTS_AT_A_TIME = 2048
+_HEADROOM = {"int8": 1, "fp8": 4}
+"""For larger inputs than were seen. A float gives it for nothing, short of its subnormals."""
 
 
 class Statistics:
@@ -47,11 +49,11 @@ class Statistics:
         return self._squares / self.count
 
     def static_scale(self, format: InputFormat | None, column_scale: Tensor | None) -> Tensor | None:
-        """The one that just covers all that was seen, if the format is static."""
+        """One that covers all that was seen, if the format is static."""
         if format is None or not format.is_static:
             return None
         largest = self.largest if column_scale is None else self.largest * column_scale
-        return largest.amax(0, keepdim=True) / format.largest
+        return largest.amax(0, keepdim=True) * (_HEADROOM[format.dtype] / format.largest)
 
     def squared_error(
         self, weight: Tensor, quantized: QuantizedWeight, format: InputFormat | None
