@@ -13,6 +13,7 @@ import qcompile
 from qcompile import algorithms, numerics
 from qcompile._torch import dynamo
 from qcompile.kernels import target_for
+from qcompile.kernels.cpp.isa import native_isa
 from qcompile.options import parse
 from qcompile.passes.fuse import fuse
 from qcompile.passes.match import match
@@ -120,6 +121,9 @@ def specified(linear, x, recipe):
     """What one `nn.Linear` must give, from its weights as they are now."""
     weights, inputs = algorithms.quantize([linear.weight], recipe), recipe.scheme.inputs
     rounded = numerics.dequantize_input(numerics.quantize_input_for(x, inputs, weights)) if inputs else x
+    scale = weights[0].column_scale
+    if scale is not None and not inputs and x.dtype == torch.bfloat16 and native_isa().has_bf16:
+        rounded = (x * scale).bfloat16() / scale
     return numerics.linear(rounded, numerics.dequantize_weight(weights[0]), linear.bias, x.dtype)
 
 

@@ -47,8 +47,9 @@ def calibrate(
                 with observer.during_call(index):
                     call.make(run)
             for group in _shown(observer.collected(), f"{stage}, quantizing layers"):
-                for member, calibration in _quantize(group):
-                    results[id(member.weight)][member.transposed] = calibration
+                with torch.autocast(group.device.type, enabled=False):
+                    for member, calibration in _quantize(group):
+                        results[id(member.weight)][member.transposed] = calibration
     if not results:
         raise ValueError(
             "The batches reached no layer that these options quantize; compile without calibrating, "

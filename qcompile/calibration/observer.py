@@ -7,9 +7,9 @@ only, and after the first, a call ends as soon as those have seen it.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
@@ -18,6 +18,7 @@ from qcompile._torch import dynamo
 from qcompile.algorithms import ALGORITHMS
 from qcompile.algorithms.statistics import Statistics
 from qcompile.options import Options, covers
+from qcompile.passes.cut import legal_cuts
 from qcompile.passes.match import match
 from qcompile.passes.normalize import normalize
 from qcompile.passes.siblings import sibling_groups
@@ -54,6 +55,10 @@ class Group:
     def needs_gram(self) -> bool:
         return any(ALGORITHMS[layer.recipe.algorithm].feeds_errors_back for layer in self.layers.values())
 
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self.layers.values())).member.weight.device
+
     def take_statistics(self) -> Statistics:
         statistics, self.statistics, self.is_done = self.statistics, None, True
         assert statistics is not None
@@ -81,11 +86,14 @@ class Observer:
         graph = dynamo.copy_graph(module.graph)
         normalize(graph)
         sites = match(graph, inputs)
+        # Ending a call within an autocast region, say, would leave that mode switched on.
+        body = [node for node in graph.nodes if node.op != "placeholder"]
+        exits = {body[index] for index in legal_cuts(body)}
         for siblings in sibling_groups(graph, dict.fromkeys(sites)):
-            first, see = next(iter(siblings)), partial(self._see, [sites[node] for node in siblings])
+            first = next(iter(siblings))
+            observe = self._observing([sites[node] for node in siblings], may_stop=first in exits)
             with graph.inserting_before(first):
-                weights = [product.weight for product in siblings.values()]
-                graph.call_function(_named(see), (siblings[first].x, weights))
+                graph.call_function(observe, (siblings[first].x, [p.weight for p in siblings.values()]))
         return dynamo.as_module(graph, module).forward
 
     def start_pass(self) -> bool:
@@ -110,6 +118,14 @@ class Observer:
             if any(covers(glob, name) for glob in self._options.exclude for name in names):
                 yield member, decision.reason
 
+    def _observing(self, sites: list[ir.Site], may_stop: bool) -> Callable[[Tensor, list[Tensor]], None]:
+        def observe(x: Tensor, weights: list[Tensor]) -> None:
+            self._see(sites, x, weights)
+            if may_stop and self._has_seen_enough():
+                raise _SeenEnough
+
+        return observe
+
     def _see(self, sites: list[ir.Site], x: Tensor, weights: list[Tensor]) -> None:
         layers = {}
         for site, weight in zip(sites, weights, strict=True):
@@ -130,10 +146,10 @@ class Observer:
         self._sights += 1
         if self.passes == 1:
             group.last_sights[self._call] = self._sights
-        elif self._is_full and all(
-            g.last_sights.get(self._call, 0) <= self._sights for g in self._collecting
-        ):
-            raise _SeenEnough
+
+    def _has_seen_enough(self) -> bool:
+        sights = (group.last_sights.get(self._call, 0) for group in self._collecting)
+        return self.passes > 1 and self._is_full and max(sights, default=0) <= self._sights
 
     def _group_of(self, layers: dict[_Key, Layer]) -> Group:
         """A weight has one set of codes, so groups that share a weight become one."""
@@ -160,12 +176,3 @@ class Observer:
             group.statistics = Statistics(x.shape[-1], x.device, group.needs_gram)
             self._collecting.append(group)
             self._held, self._has_changed = self._held + size, True
-
-
-def _named(function: Callable[..., None]) -> Callable[..., None]:
-    """FX writes a call by its function's name."""
-
-    def observe(*arguments: Any) -> None:
-        function(*arguments)
-
-    return observe

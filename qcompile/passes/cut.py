@@ -78,7 +78,7 @@ def _can_be_cut(node: Node) -> bool:
 
 def _bounds(nodes: list[Node]) -> list[int]:
     """Where the pieces start, and where the last one ends."""
-    legal = _legal_cuts(nodes)
+    legal = legal_cuts(nodes)
     products = [i for i, node in enumerate(nodes) if "launch" in node.meta or ir.op_name(node) in PRODUCTS]
     starts = sorted({0, len(nodes), *(legal[bisect_right(legal, index) - 1] for index in products)})
     atoms = [nodes[start:end] for start, end in pairwise(starts)]
@@ -99,7 +99,7 @@ def _bounds(nodes: list[Node]) -> list[int]:
     return sorted(bounds)
 
 
-def _legal_cuts(nodes: list[Node]) -> list[int]:
+def legal_cuts(nodes: list[Node]) -> list[int]:
     """The places that only tensors and sizes cross."""
     order = {node: index for index, node in enumerate(nodes)}
     places, blocked_until = [], -1

@@ -189,6 +189,20 @@ def test_a_small_budget_takes_more_passes_for_the_same_codes(monkeypatch):
     assert additions.count(2) < additions.count(1), "later passes stop early"
 
 
+def test_stopping_early_leaves_no_mode_switched_on(monkeypatch):
+    blocks = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(10)))
+
+    def forward(m, x):
+        with torch.autocast("cpu"):
+            return m.blocks(x)
+
+    model = Layers(forward)
+    model.blocks = blocks
+    monkeypatch.setattr(observer, "SMALLEST_BUDGET", 0)
+    qcompile.calibrate(model, [rows(64)], {"algorithm": "gptq"})
+    assert len(logical(model)) == 10 and not torch.is_autocast_enabled("cpu")
+
+
 def _noting(method, passes):
     return lambda self, layers: passes.append(self.passes) or method(self, layers)
 

@@ -97,7 +97,11 @@ def test_a_cpu_takes_norms_but_is_not_fed():
 SCALED = {
     "weight-only": ({"weights": "int4"}, [False, False], [True, True]),
     "grouped inputs": ({"weights": "int4", "activations": "int8"}, [False, True], [False, True]),
-    "static": ({"weights": "fp8", "mode": "static", "algorithm": "smoothquant"}, [False, True], [False, True]),
+    "static": (
+        {"weights": "fp8", "mode": "static", "algorithm": "smoothquant"},
+        [False, True],
+        [False, True],
+    ),
     "static int8": ({"mode": "static"}, [False, False], [False, False]),
 }
 
