@@ -56,9 +56,14 @@ def test_calibration_lowers_the_error_on_unseen_rows(layer, options, better, wor
 
 
 @pytest.mark.parametrize("group_size", [32, 64, None])
-def test_the_search_needs_no_data(layer, group_size):
-    options = {**INT4, "group_size": group_size}
-    assert error(layer, options, has_data=False) < 0.5 * error(layer, {**options, "algorithm": "rtn"})
+@pytest.mark.parametrize("size", [0.3, 1.8], ids=["small columns", "large columns"])
+def test_the_search_protects_columns_of_unusual_size(size, group_size):
+    weight, x = torch.randn(N, K), torch.randn(512, K)
+    weight[:, ::50] *= size
+    x[:, ::50] *= 20
+    options, layer = {**INT4, "group_size": group_size}, (weight, x, x)
+    with_search, without = (error(layer, {**options, "algorithm": a}, False) for a in ("auto", "rtn"))
+    assert with_search < (0.5 if size < 1 else 0.9) * without
 
 
 def test_clipping_never_loses_to_covering_by_much_and_wins_on_the_whole():

@@ -1,3 +1,6 @@
+// Float sums would lose bits to cancellation if 8-bit codes stayed unsigned.
+constexpr int FLOAT_BIAS = WEIGHT_BITS == 8 ? MIDDLE_CODE : 0;
+
 // How weights meet inputs. `step` adds the products of DEPTH values of K to each 32-bit lane of a sum.
 // `codes` reads a vector of packed weights, and `operand` brings unsigned codes into the form for `step`.
 //
@@ -46,9 +49,9 @@ struct Dot {
   // Two weights times two inputs in bf16, which holds every code and every fp8 value exactly.
   using Input = BFloat16;
   using Sum = Floats;
-  static constexpr int DEPTH = 2, RUNS = false, BIAS = 0;
+  static constexpr int DEPTH = 2, RUNS = false, BIAS = FLOAT_BIAS;
   static INLINE Ints codes(const uint8_t* from) { return load_bytes(from); }
-  static INLINE Ints operand(Ints codes) { return (Ints)to_floats(codes); }
+  static INLINE Ints operand(Ints codes) { return (Ints)to_floats(codes - BIAS); }
   static INLINE Floats step(Floats sum, Ints weights, Ints inputs) {
     return (Floats)_mm512_dpbf16_ps((__m512)sum, (__m512bh)weights, (__m512bh)inputs);
   }
@@ -56,9 +59,9 @@ struct Dot {
   // One weight times one input in fp32. Sums of integer codes stay exact, as a block's is below 2^24.
   using Input = float;
   using Sum = Floats;
-  static constexpr int DEPTH = 1, RUNS = false, BIAS = 0;
+  static constexpr int DEPTH = 1, RUNS = false, BIAS = FLOAT_BIAS;
   static INLINE Ints codes(const uint8_t* from) { return load_bytes(from); }
-  static INLINE Ints operand(Ints codes) { return (Ints)to_floats(codes); }
+  static INLINE Ints operand(Ints codes) { return (Ints)to_floats(codes - BIAS); }
   static INLINE Floats step(Floats sum, Ints weights, Ints inputs) { return fma((Floats)weights, (Floats)inputs, sum); }
 {% endif %}
 };
