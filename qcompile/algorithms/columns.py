@@ -19,6 +19,7 @@ from qcompile.schemes import Scheme
 _TRIAL_ROWS = 256
 """Of the weights. Candidates differ by an exponent or two, which this many rows are enough to settle."""
 
+_SHORT_GROUPS = 32, 64
 _LARGEST_COLUMN = 4
 """With this, GPT-2's KL on WikiText-2's validation set is 10 to 19% lower than with equally large columns."""
 
@@ -37,11 +38,13 @@ class Evidence(NamedTuple):
 def by_weights(evidence: Evidence) -> Tensor:
     """Rounds columns of unusual size finely, as those tend to meet the largest inputs.
 
-    Small ones are brought up to the median. Large ones are enlarged further, but to no more than
-    `_LARGEST_COLUMN` times the median, past which they would set their groups' scales alone.
+    Small ones are brought up to the median. In short groups large ones are enlarged further, but to no more
+    than `_LARGEST_COLUMN` times the median. In long groups they would set every scale, and gain nothing.
     """
     sizes = typical_size(evidence.weights)
-    sizes = sizes / sizes.median()
+    sizes, group_size = sizes / sizes.median(), evidence.scheme.weights.group_size
+    if group_size not in _SHORT_GROUPS:
+        return _normalized(sizes.clamp_max(1).maximum(sizes / 2))
     return _normalized(sizes.minimum(1 / sizes).maximum(sizes / _LARGEST_COLUMN))
 
 
