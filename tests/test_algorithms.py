@@ -79,6 +79,15 @@ def test_clipping_never_loses_to_covering_by_much_and_wins_on_the_whole():
     assert (errors[0] < 1.02 * errors[1]).all() and errors[0].sum() < 0.92 * errors[1].sum()
 
 
+def test_without_data_a_channel_keeps_its_outliers():
+    weight = torch.randn(N, K)
+    weight.diagonal().fill_(6)
+    (result,), _ = quantized([weight], None, {**INT4, "group_size": None})
+    assert (
+        (numerics.dequantize_weight(result) - weight).abs() <= 0.5001 * result.scale * result.column_scale
+    ).all()
+
+
 def test_siblings_share_column_scales(layer):
     weight, _, _ = layer
     (first, second), _ = quantized([weight, torch.randn(7, K)], None, INT4)

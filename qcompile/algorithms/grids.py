@@ -26,7 +26,8 @@ def covering(groups: Tensor, format: WeightFormat, importance: Tensor | None) ->
 def clipped(groups: Tensor, format: WeightFormat, importance: Tensor | None) -> Grid:
     """Tries finer grids that give up the extremes, and keeps the one with the least squared error."""
     cover = numerics.covering_grid(groups, format)
-    if format.bits != 4:
+    # A long group's extremes are true outliers, and only the inputs can tell which of those may go.
+    if format.bits != 4 or (importance is None and groups.shape[-1] > _SHORT_GROUP):
         return cover
     middle = (groups.amin(-1).clamp_max(0) + groups.amax(-1).clamp_min(0)) / 2
     weights = None if importance is None else numerics.grouped(importance, groups.shape[-1])
