@@ -171,7 +171,7 @@ def compiles(kernels: list, gpu: Gpu) -> bool:
 class Timer:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._launcher = launch.on_gpu(gpu_at(device), device)
+        self._launcher = launch.launcher_for(gpu_at(device), device)
         self._copies: dict[GemmSpec, list[list[Tensor]]] = {}
         self._cases: dict[tuple[GemmSpec, int], tuple[Tensor, Tensor]] = {}
 

@@ -1,5 +1,6 @@
 """The subgraphs that qcompile recognizes. Patterns read a graph and never change it."""
 
+from qcompile.patterns.attention import Attention, match_attention
 from qcompile.patterns.chain import Chain, Region, longest_chain
 from qcompile.patterns.gated import gated_pair
 from qcompile.patterns.linear import match_product
@@ -8,4 +9,4 @@ from qcompile.patterns.norm import norm_before
 CHAINS = (gated_pair, longest_chain)
 """Ways to capture the work that follows a product, most specific first."""
 
-__all__ = ["CHAINS", "Chain", "Region", "match_product", "norm_before"]
+__all__ = ["CHAINS", "Attention", "Chain", "Region", "match_attention", "match_product", "norm_before"]

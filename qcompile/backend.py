@@ -93,7 +93,10 @@ class CompiledGraph:
             dynamo.guard_dtype(placeholders[position])
         self._bind(inputs)
         trace.finish(
-            self._program.launches, self._names(self._program.decisions), partial(self._report, inputs)
+            self._program.launches,
+            self._program.attentions,
+            self._names(self._program.decisions),
+            partial(self._report, inputs),
         )
 
     def __call__(self, *inputs: Any) -> Any:
@@ -122,7 +125,9 @@ class CompiledGraph:
         if (root := _compiled_module()) is not None:
             return reporting.report(root)
         weights = [inputs[position] for position in dict.fromkeys(site.position for site in self._sites)]
-        return reporting.Report(reporting.describe(weights, Paths(None)), other_bytes=0, notes=[])
+        return reporting.Report(
+            reporting.describe(weights, Paths(None)), attention={}, other_bytes=0, notes=[]
+        )
 
     def _pack(
         self, inputs: Sequence[Any], launches: list[Launch], paths: dict[int, str]
@@ -169,6 +174,7 @@ class CompiledGraph:
             self._sites,
             decisions,
             zip(program.launches, program.kernels, strict=True),
+            program.attentions,
             self._options,
             self._code,
         )

@@ -217,6 +217,23 @@ def dequantize_input(x: QuantizedInput) -> Tensor:
     return values if x.column_scale is None else values / x.column_scale
 
 
+def quantize_heads(x: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
+    """Codes for keys or values [..., depth], and a bf16 scale [..., 1]. fp8 codes come as bytes."""
+    largest = FP8_MAX if dtype == "fp8" else 127.0
+    # Rounded by its bits: Inductor would drop a cast there and back, and divide by another scale than it stores.
+    scale = rounded_up((x.float().abs().amax(-1, keepdim=True) / largest).clamp_min(SMALLEST_SCALE))
+    steps = (x.float() / scale).clamp(-largest, largest)
+    codes = (
+        steps.to(torch.float8_e4m3fn).view(torch.uint8) if dtype == "fp8" else steps.round().to(torch.int8)
+    )
+    return codes, scale.bfloat16()
+
+
+def dequantize_heads(codes: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    codes = codes.view(torch.float8_e4m3fn) if codes.dtype == torch.uint8 else codes
+    return (codes.float() * scale).to(dtype)
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """`x @ weight.T + bias` in fp32 whatever autocast says, rounded once to `dtype`."""
     with torch.autocast(x.device.type, enabled=False):

@@ -15,10 +15,12 @@ from qcompile._torch import dynamo, inductor
 from qcompile.dump import Trace
 from qcompile.ir import Launch
 from qcompile.kernels import target_for
+from qcompile.kernels.target import AttentionKernel
 from qcompile.options import Options
+from qcompile.passes.attention import fuse_attention
 from qcompile.passes.cut import cut, stitch
 from qcompile.passes.fuse import fuse
-from qcompile.passes.lower import find_launches, lower
+from qcompile.passes.lower import find_attentions, find_launches, lower
 from qcompile.passes.match import match
 from qcompile.passes.normalize import normalize
 from qcompile.passes.producers import fuse_producers
@@ -33,6 +35,7 @@ class Program(NamedTuple):
     kept: list[int]
     launches: list[Launch]
     kernels: list[list[str]]
+    attentions: list[AttentionKernel]
     decisions: list[Decision]
     only_read: set[int]
     """Positions of the kept inputs that the program neither writes to nor hands back a view of."""
@@ -61,6 +64,7 @@ def build(
     targets = partial(target_for, emulate=options.emulate)
     fuse(graph)
     fuse_producers(graph, targets)
+    fuse_attention(graph, targets)
     trace.stage("fuse", graph)
 
     launches = find_launches(graph, targets)
@@ -70,6 +74,9 @@ def build(
 
     # Kernels build in the background from here on. Any earlier, they would stall the threads that pack.
     kernels = _prepare(list(launches.values()))
+    attentions = list(dict.fromkeys(find_attentions(graph).values()))
+    for attention in attentions:
+        attention.start_building()
     trace.stage("generate")
 
     kept = lower(graph, launches, packed)
@@ -81,7 +88,9 @@ def build(
     ]
     run = _compile(graph, module, examples, options, list(launches.values()), trace)
     trace.stage("inductor")
-    return Program(run, kept, list(launches.values()), kernels, list(decisions.values()), only_read)
+    return Program(
+        run, kept, list(launches.values()), kernels, attentions, list(decisions.values()), only_read
+    )
 
 
 def _prepare(launches: list[Launch]) -> list[list[str]]:

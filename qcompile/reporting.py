@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from qcompile import epilogue, ir
 from qcompile._torch import dynamo
 from qcompile.gemm import GemmSpec
+from qcompile.kernels.target import AttentionKernel
 from qcompile.options import Options, covers
 from qcompile.plan import Decision, Paths, layer_path
 from qcompile.weights import calibrations, store
@@ -48,6 +49,8 @@ class Layer:
 @dataclass(frozen=True, repr=False)
 class Report:
     layers: list[Layer]
+    attention: dict[str, str]
+    """What each attention kernel is for, by its name."""
     other_bytes: int
     """Of vectors and buffers, and of the codes that calibration keeps."""
     notes: list[str]
@@ -71,7 +74,8 @@ class Report:
             f"{_megabytes(unpacked)} MB packed into {_megabytes(packed)} MB. "
             f"Resident, float copies included: {_megabytes(self.resident_bytes)} MB."
         )
-        return "\n".join([*filter(None, lines), total, *self.notes])
+        attention = [f"Attention is fused for {kind}." for kind in dict.fromkeys(self.attention.values())]
+        return "\n".join([*filter(None, lines), total, *attention, *self.notes])
 
     def _table(self) -> Table:
         """Layers that differ only in an index share a row."""
@@ -124,6 +128,7 @@ class _Record:
     kernels: dict[str, Sequence[str]] = field(default_factory=dict)
     """By the key of their spec. A GPU's lists grow as calls with other sizes need other kernels."""
     fused: dict[str, None] = field(default_factory=dict)
+    attention: dict[str, str] = field(default_factory=dict)
     frames: set[CodeType] = field(default_factory=set)
 
 
@@ -135,15 +140,18 @@ def record(
     sites: Sequence[ir.Site],
     decisions: Sequence[Decision],
     launches: Iterable[tuple[ir.Launch, Sequence[str]]],
+    attentions: Sequence[AttentionKernel],
     options: Options,
     frame: CodeType,
 ) -> None:
     """Notes what one graph does with the weights among `inputs`."""
+    attention = {kernel.name: str(kernel.spec) for kernel in attentions}
     for weight in inputs:
         if isinstance(weight, nn.Parameter):
             if weight not in _records or _records[weight].options != options:
                 _records[weight] = _Record(options)
             _records[weight].frames.add(frame)
+            _records[weight].attention.update(attention)
     # A weight that is quantized in any of its uses counts as quantized.
     for site, decision in sorted(
         zip(sites, decisions, strict=True), key=lambda pair: pair[1].scheme is not None
@@ -176,6 +184,7 @@ def report(model: nn.Module) -> Report:
     kept = [c.codes.nbytes for w in paths.matrices.values() for c in calibrations.all_of(w) if c.codes]
     return Report(
         layers=sorted(describe(paths.matrices.values(), paths), key=lambda layer: -(layer.error or 0)),
+        attention={name: kind for record in known for name, kind in record.attention.items()},
         other_bytes=sum(kept) + sum(_bytes(t) for t in others.values() if not nn.parameter.is_lazy(t)),
         notes=_notes(known, paths),
     )

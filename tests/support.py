@@ -15,6 +15,7 @@ from qcompile._torch import dynamo
 from qcompile.kernels import target_for
 from qcompile.kernels.cpp.isa import native_isa
 from qcompile.options import parse
+from qcompile.passes.attention import fuse_attention
 from qcompile.passes.fuse import fuse
 from qcompile.passes.match import match
 from qcompile.passes.normalize import normalize
@@ -106,7 +107,8 @@ def stages(model, *inputs, options=EXACT, dynamic=False):
         )
         keep("quantize")
         fuse(graph)
-        fuse_producers(graph, lambda device: target_for(device, options.get("emulate")))
+        for fusion in (fuse_producers, fuse_attention):
+            fusion(graph, lambda device: target_for(device, options.get("emulate")))
         keep("fuse")
         graphs.append(graph)
         return lambda *arguments: runnable[stage](*arguments)

@@ -118,12 +118,24 @@ class DirectCall(NamedTuple):
     loader: Callable[..., Callable[..., None]]
     loader_arguments: tuple[str | None, ...]
     inputs: list[Any]
+    """As `contiguous` or `with_contiguous_rows` gives them."""
     outputs: list[tuple[tuple[Any, ...], torch.dtype]]
     sizes: list[Any]
 
 
+def contiguous(tensor: Any) -> Any:
+    return ir.ExternKernel.require_contiguous(ir.ExternKernel.realize_input(tensor))
+
+
+def with_contiguous_rows(tensor: Any) -> Any:
+    """The tensor in memory, with settled strides. It is copied only if its last dimension has gaps."""
+    tensor = ir.ExternKernel.realize_input(tensor)
+    ir.as_storage_and_layout(tensor, freeze=True)
+    return tensor if tensor.get_size()[-1] == 1 or tensor.get_stride()[-1] == 1 else contiguous(tensor)
+
+
 def lowers_to_direct_call(op: Any) -> Callable[[Callable[..., DirectCall]], None]:
-    """Has Inductor call a kernel on contiguous buffers of its own, with no dispatcher in between."""
+    """Has Inductor call a kernel on buffers of its own, with no dispatcher in between."""
 
     def register(describe: Callable[..., DirectCall]) -> None:
         through_dispatcher = lowering.fallback_handler(op, add_to_fallback_set=False)
@@ -150,8 +162,7 @@ class _DirectCallKernel(ir.ExternKernel):
     """Fills its outputs as mutations, which is how Inductor runs user-written Triton kernels too."""
 
     def __init__(self, call: DirectCall, outputs: list[Any]) -> None:
-        inputs = [self.require_contiguous(self.realize_input(tensor)) for tensor in call.inputs]
-        buffers = self.unwrap_storage([*inputs, *map(self.realize_input, outputs)])
+        buffers = self.unwrap_storage([*call.inputs, *map(self.realize_input, outputs)])
         nothing = ir.NoneLayout(device=outputs[0].get_device())
         super().__init__(None, nothing, buffers, tuple(call.sizes))
         self.call = call._replace(inputs=[], outputs=[])

@@ -14,6 +14,7 @@ from torch.fx import Graph, Node
 from qcompile import _torch, ir
 from qcompile._torch import inductor
 from qcompile.dump import page
+from qcompile.kernels.target import AttentionKernel
 from qcompile.options import Options
 from qcompile.plan import Decision
 from qcompile.reporting import Report
@@ -59,7 +60,11 @@ class Trace:
         return inductor.capturing_output_code(self._inductor_code) if self._options.dump else nullcontext()
 
     def finish(
-        self, launches: Sequence[ir.Launch], paths: Mapping[int, str], describe: Callable[[], Report]
+        self,
+        launches: Sequence[ir.Launch],
+        attentions: Sequence[AttentionKernel],
+        paths: Mapping[int, str],
+        describe: Callable[[], Report],
     ) -> None:
         quantized = len({position for launch in launches for position in launch.positions})
         seconds = sum(self._seconds.values())
@@ -75,7 +80,7 @@ class Trace:
         sources = {
             key: key[0].sources(key[1]) for key in {(launch.target, launch.spec): None for launch in launches}
         }
-        for generated in sources.values():
+        for generated in (*sources.values(), *(attention.sources() for attention in attentions)):
             files.update(generated)
         files.update({f"inductor_{index}.py": code for index, code in enumerate(self._inductor_code)})
         tables = {"options": self._options.to_dict(), "report": report.to_dict(), "seconds": self._seconds}
@@ -110,9 +115,9 @@ def listing(graph: Graph, decisions: Mapping[Node, Decision] | None = None) -> s
     for line in graph.python_code("self").src.partition("def forward(")[2].splitlines()[1:]:
         line = re.sub(r";  \w+( = \w+)* = None$", "", line.rstrip())
         if line and line not in renamed:
-            line = re.sub(r"\bqcompile_(?:weights_)?(numerics|gemm|logical)_", r"\1.", line).replace(
-                "qcompile_schemes_", ""
-            )
+            line = re.sub(
+                r"\bqcompile_(?:weights_)?(numerics|gemm|logical|attention)_", r"\1.", line
+            ).replace("qcompile_schemes_", "")
             lines.append(line + comments.get(line.split()[0], ""))
     return "\n".join(lines) + "\n"
 

@@ -61,7 +61,9 @@ def steps(graph: Graph, pieces: Sequence[ir.Piece]) -> list[Step]:
         for node in run[0].nodes:
             sources = {box_of[source] for source in node.all_input_nodes if source in box_of}
             name, launch = ir.op_name(node) or node.name, node.meta.get("launch")
-            if launch is None and "pure" in node.meta:  # the glue around a kernel call
+            if "kernel" in node.meta:
+                name = "qcompile attention"
+            elif launch is None and "pure" in node.meta:  # the glue around a kernel call
                 box_of.update({node: max(sources)} if sources else {})
                 continue
             if launch is not None or not boxes or boxes[-1].launch is not None or boxes[-1].piece != number:

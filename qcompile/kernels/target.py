@@ -6,9 +6,26 @@ from typing import Protocol
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from qcompile.attention import AttentionSpec
 from qcompile.gemm import GemmSpec
 from qcompile.numerics import QuantizedWeight
 from qcompile.schemes import Scheme
+
+
+class AttentionKernel(Protocol):
+    @property
+    def spec(self) -> AttentionSpec: ...
+
+    @property
+    def name(self) -> str: ...
+
+    def start_building(self) -> object: ...
+
+    def sources(self) -> dict[str, str]:
+        """The generated code, by file name."""
+
+    def emit(self, graph: Graph, tensors: list[Node]) -> Node:
+        """Adds the call that computes `attention.attend`."""
 
 
 class Target(Protocol):
@@ -43,4 +60,12 @@ class Target(Protocol):
         """Adds the call that computes `gemm.qlinear` for `x` [M, K], and returns its list of outputs.
 
         `x` and the operands may have any strides.
+        """
+
+    def attention_kernel(
+        self, spec: AttentionSpec, queries: int | None, is_dense: bool
+    ) -> AttentionKernel | None:
+        """None where torch's own attention is the better.
+
+        `queries` is S, if that is fixed. `is_dense` tells whether the keys and values are contiguous.
         """

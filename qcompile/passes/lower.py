@@ -1,4 +1,4 @@
-"""Turns each `qlinear` into a kernel call for its device, with the packed weights as new graph inputs."""
+"""Turns each fused node into a kernel call for its device, with the packed weights as new graph inputs."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -8,9 +8,10 @@ from torch.fx import Graph, Node
 
 from qcompile import ir, numerics
 from qcompile._torch import dynamo
+from qcompile.attention import attend
 from qcompile.gemm import qlinear, spec_for
 from qcompile.ir import Launch
-from qcompile.kernels.target import Target
+from qcompile.kernels.target import AttentionKernel, Target
 
 _PACKED_AS = {numerics.column_scale_of: "column_scale", numerics.given_input_scale: "input_scale"}
 """What the producer of a launch's input may ask of its weights."""
@@ -32,6 +33,10 @@ def find_launches(graph: Graph, target_for: Callable[[Any], Target]) -> dict[Nod
                 source_lines=node.args[1].meta["source_lines"],
             )
     return launches
+
+
+def find_attentions(graph: Graph) -> dict[Node, AttentionKernel]:
+    return {node: node.meta["kernel"] for node in graph.find_nodes(op="call_function", target=attend)}
 
 
 def lower(graph: Graph, launches: dict[Node, Launch], packed: Sequence[Sequence[Tensor]]) -> list[int]:
@@ -56,6 +61,12 @@ def lower(graph: Graph, launches: dict[Node, Launch], packed: Sequence[Sequence[
             name = _PACKED_AS[reader.target]
             reader.replace_all_uses_with(own[launch.target.packed_names(launch.spec).index(name)])
         replaced += [weights, *weights.users, *(inputs[position] for position in launch.positions)]
+    for node, kernel in find_attentions(graph).items():
+        with graph.inserting_before(node):
+            call = kernel.emit(graph, list(cast(Any, node.args[0])))
+        call.meta.update(node.meta)
+        node.replace_all_uses_with(call)
+        replaced.append(node)
     ir.erase_unused(graph, replaced)
     remaining = set(graph.find_nodes(op="placeholder"))
     return [position for position, node in enumerate(inputs) if node in remaining]

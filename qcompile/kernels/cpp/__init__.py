@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from qcompile.attention import AttentionSpec
 from qcompile.gemm import GemmSpec
 from qcompile.kernels.cpp import launch, source
+from qcompile.kernels.cpp.attention import CppAttention
 from qcompile.kernels.cpp.isa import Isa
 from qcompile.kernels.cpp.pack import pack
 from qcompile.numerics import QuantizedWeight
@@ -45,3 +47,10 @@ class CppTarget:
     def emit(self, graph: Graph, x: Node, packed: list[Node], operands: list[Node], spec: GemmSpec) -> Node:
         arguments: Any = (x, *packed, operands, spec.key, self.name)
         return graph.call_function(torch.ops.qcompile.cpp_gemm.default, arguments)
+
+    def attention_kernel(
+        self, spec: AttentionSpec, queries: int | None, is_dense: bool
+    ) -> CppAttention | None:
+        # For a prompt in bf16, torch's kernel has the matrix unit, and ours only fp32 vectors.
+        is_for_matrix_unit = self.isa.has_matrix_unit and dict(spec.dtypes)["keys"] == torch.bfloat16
+        return None if is_for_matrix_unit and queries != 1 else CppAttention(spec, self.isa)

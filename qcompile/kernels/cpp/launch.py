@@ -1,7 +1,7 @@
 """Builds the kernels and calls them: as a torch op, and directly from Inductor's wrapper code."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,22 +19,28 @@ EXACT_FLOATS = ("-ffp-contract=off", "-fno-fast-math")
 _builds: dict[str, Callable[[], Kernel]] = {}
 
 
-def kernel_name(spec: GemmSpec, isa: Isa) -> str:
-    digest = hashlib.sha256(source.render(spec, isa).encode()).hexdigest()
-    return f"qcompile_{isa.name}_{digest[:10]}"
+def name_of(code: str, isa: Isa) -> str:
+    return f"qcompile_{isa.name}_{hashlib.sha256(code.encode()).hexdigest()[:10]}"
 
 
 def warm_up(isa: Isa) -> None:
     inductor.warm_up_cpp_toolchain(isa.flags + EXACT_FLOATS, isa.system_headers)
 
 
-def start_build(spec: GemmSpec, isa: Isa) -> Callable[[], Kernel]:
+def build(code: str, parameters: Sequence[tuple[str, str]], isa: Isa) -> Callable[[], Kernel]:
     """Compiles in the background, unless a cache has the kernel. The result waits for it."""
-    code = source.render(spec, isa)
     if code not in _builds:
-        types = [source.binding_type(type) for type, _ in source.parameters(spec)]
+        types = [source.binding_type(type) for type, _ in parameters]
         _builds[code] = inductor.build_cpp(code, types, isa.flags + EXACT_FLOATS, isa.system_headers)
     return _builds[code]
+
+
+def kernel_name(spec: GemmSpec, isa: Isa) -> str:
+    return name_of(source.render(spec, isa), isa)
+
+
+def start_build(spec: GemmSpec, isa: Isa) -> Callable[[], Kernel]:
+    return build(source.render(spec, isa), source.parameters(spec), isa)
 
 
 def load_kernel(key: str, isa: str) -> Kernel:
@@ -62,7 +68,7 @@ def _(x: Any, packed: Any, operands: list[Any], key: str, isa: str) -> inductor.
         name=kernel_name(spec, ISAS[isa]),
         loader=load_kernel,
         loader_arguments=(key, isa),
-        inputs=[x, packed, *operands],
+        inputs=list(map(inductor.contiguous, (x, packed, *operands))),
         outputs=[((rows, spec.width(output)), output.dtype) for output in spec.outputs],
         sizes=[rows, *source.fixed_sizes(spec)],
     )

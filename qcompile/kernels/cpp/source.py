@@ -1,4 +1,4 @@
-"""Renders the C++ source for a spec and an instruction set."""
+"""Renders the C++ source for a GEMM and an instruction set."""
 
 import math
 from functools import cache
@@ -15,7 +15,9 @@ from qcompile.kernels.cpp.pack import CHUNK, STRIP, Layout, header_interval, lay
 from qcompile.numerics import SMALLEST_SCALE
 from qcompile.schemes import Scheme
 
-_TYPES = {torch.float32: "float", torch.bfloat16: "BFloat16", torch.float16: "Float16"}
+TYPES = {torch.float32: "float", torch.bfloat16: "BFloat16", torch.float16: "Float16"}
+
+STACK_BYTES = 64 << 10
 
 _MATRIX_ROWS = 16
 
@@ -24,7 +26,7 @@ _TUNING = {
     "TASKS_A_THREAD": 4,
     "PREFETCH_BYTES": 4096,
     "ROUND_BYTES": 4 << 20,
-    "STACK_BYTES": 64 << 10,
+    "STACK_BYTES": STACK_BYTES,
     "SERIAL_INPUTS": 1 << 12,  # below these two, waking or joining threads costs more than the work
     "SERIAL_PRODUCTS": 1 << 16,
 }
@@ -33,10 +35,10 @@ _TUNING = {
 def parameters(spec: GemmSpec) -> list[tuple[str, str]]:
     """The kernel's (type, name) pairs: tensors in, tensors out, and sizes."""
     return [
-        (f"const {_TYPES[spec.input_dtype]}*", "x"),
+        (f"const {TYPES[spec.input_dtype]}*", "x"),
         ("const uint8_t*", "packed"),
-        *((f"const {_TYPES[dtype]}*", f"operand{index}") for index, (_, dtype) in enumerate(spec.operands)),
-        *((f"{_TYPES[output.dtype]}*", f"out{index}") for index, output in enumerate(spec.outputs)),
+        *((f"const {TYPES[dtype]}*", f"operand{index}") for index, (_, dtype) in enumerate(spec.operands)),
+        *((f"{TYPES[output.dtype]}*", f"out{index}") for index, output in enumerate(spec.outputs)),
         *(("int64_t", size) for size in ("M", "K", *(f"N{index}" for index in range(len(spec.outputs))))),
     ]
 
@@ -72,7 +74,7 @@ def render(spec: GemmSpec, isa: Isa) -> str:
         layout=layout,
         constants=constants(spec.scheme, isa, layout),
         parameters=parameters(spec),
-        types={"input": _TYPES[spec.input_dtype], "operands": [_TYPES[dtype] for _, dtype in spec.operands]},
+        types={"input": TYPES[spec.input_dtype], "operands": [TYPES[dtype] for _, dtype in spec.operands]},
         norm=None if spec.norm is None else code(spec.norm),
         passes=[(step, code(step.expression)) for step in passes],
         last_pass=code(last_pass),

@@ -21,15 +21,15 @@ from qcompile.kernels.triton.layout import BLOCK_K, ceil_div, round_up
 from qcompile.kernels.triton.tiles import Family, Tile, column_tiles
 from qcompile.numerics import SMALLEST_SCALE
 
-_TEMPLATES = jinja2.Environment(
+TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__),
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
     keep_trailing_newline=True,
 )
-_TEMPLATES.globals.update(BLOCK_K=BLOCK_K, SMALLEST_SCALE=SMALLEST_SCALE, ceil_div=ceil_div)
-_TEMPLATES.filters["tl"] = {
+TEMPLATES.globals.update(BLOCK_K=BLOCK_K, SMALLEST_SCALE=SMALLEST_SCALE, ceil_div=ceil_div)
+TEMPLATES.filters["tl"] = {
     torch.float32: "tl.float32",
     torch.bfloat16: "tl.bfloat16",
     torch.float16: "tl.float16",
@@ -64,7 +64,7 @@ class Grid(NamedTuple):
 
 @dataclass(frozen=True)
 class Kernel:
-    """Generated source. The function `name` takes pointers to `tensors`, then `descriptors`, then M."""
+    """Generated source. The function `name` takes pointers to `tensors`, then `descriptors`, then `sizes`."""
 
     name: str
     source: str
@@ -75,10 +75,11 @@ class Kernel:
     stages: int
     starts_early: bool
     """Whether it may be launched while the kernel before it runs, and waits for that one by itself."""
+    sizes: tuple[str, ...] = ("M",)
 
     @property
     def parameters(self) -> list[str]:
-        """All but M."""
+        """All but the sizes."""
         return [*dict(self.tensors), *(descriptor.name for descriptor in self.descriptors)]
 
     @property
@@ -234,7 +235,7 @@ class _Generator:
         starts_early = self.inline_ptx and self.arithmetic.gpu.overlaps_launches
         weights, inputs = self.arithmetic.spec.scheme
         described = [descriptor.name for descriptor in descriptors]
-        source = _TEMPLATES.get_template(f"{template}.py.jinja").render(
+        source = TEMPLATES.get_template(f"{template}.py.jinja").render(
             name=name,
             parameters=", ".join([*tensors, *described, "M"]),
             descriptors=described,

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -10,11 +10,8 @@ import torch
 from qcompile.gemm import GemmSpec, spec_for
 from qcompile.kernels.triton import launch, offline, selfcheck, tiles
 from qcompile.kernels.triton.arithmetic import Arithmetic
-from qcompile.kernels.triton.codegen import Kernel
 from qcompile.kernels.triton.devices import EMULATED, Gpu, gpu_at
-from qcompile.kernels.triton.interpreter import interpret
 
-_ALIGNMENT = 16
 _REMEMBERED_SIZES = 256
 
 
@@ -27,7 +24,7 @@ class Dispatcher:
     def __init__(self, spec: GemmSpec, gpu: Gpu, device: torch.device) -> None:
         self.arithmetic, self._device = Arithmetic(spec, gpu), device
         self._is_emulated = device.type == "cpu"
-        self._launcher = partial(_emulated, gpu) if self._is_emulated else launch.on_gpu(gpu, device)
+        self._launcher = launch.launcher_for(gpu, device)
         first_operand = 1 + len(self.arithmetic.layout.dtypes)
         self._from_the_model = 0, *range(first_operand, first_operand + len(spec.operands))
         self._plans: dict[tiles.Family, launch.Plan] = {}
@@ -42,8 +39,7 @@ class Dispatcher:
     def __call__(self, *arguments: Any) -> None:
         *tensors, m = arguments
         for index in self._from_the_model:
-            if tensors[index].data_ptr() % _ALIGNMENT:  # a slice of another tensor
-                tensors[index] = tensors[index].clone()
+            tensors[index] = launch.aligned(tensors[index])
         if m:
             self._bound(m)(*tensors)
 
@@ -79,9 +75,3 @@ class Dispatcher:
 def dispatcher_for(key: str, device: str, emulate: str | None) -> Dispatcher:
     gpu = EMULATED[emulate] if emulate else gpu_at(torch.device(device))
     return Dispatcher(spec_for(key), gpu, torch.device(device))
-
-
-def _emulated(gpu: Gpu, kernel: Kernel, grid: tuple[int, int, int]) -> Callable[..., None]:
-    """Also compiles the kernel for `gpu`, as the interpreter accepts much that a GPU cannot run."""
-    offline.compile_for(kernel, gpu)
-    return lambda *arguments: interpret(kernel.function, grid, arguments)

@@ -14,6 +14,7 @@ from qcompile.kernels.triton import codegen, offline, tiles
 from qcompile.kernels.triton.arithmetic import Arithmetic
 from qcompile.kernels.triton.codegen import Descriptor, Kernel
 from qcompile.kernels.triton.devices import Gpu
+from qcompile.kernels.triton.interpreter import interpret
 from qcompile.kernels.triton.tiles import Family
 
 Launcher = Callable[[Kernel, tuple[int, int, int]], Callable[..., None]]
@@ -87,9 +88,22 @@ def run(
     return outputs
 
 
-def on_gpu(gpu: Gpu, device: torch.device) -> Launcher:
-    """The device has to be the current one."""
+def launcher_for(gpu: Gpu, device: torch.device) -> Launcher:
+    """A CUDA device has to be the current one. On the CPU, kernels are interpreted."""
+    if device.type == "cpu":
+        return partial(_emulated, gpu)
     return lambda kernel, grid: offline.compile_for(kernel, gpu, device)[grid]
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """As kernels are compiled to assume. A slice of another tensor may not be."""
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor
+
+
+def _emulated(gpu: Gpu, kernel: Kernel, grid: tuple[int, int, int]) -> Callable[..., None]:
+    """Also compiles the kernel for `gpu`, as the interpreter accepts much that a GPU cannot run."""
+    offline.compile_for(kernel, gpu)
+    return lambda *arguments: interpret(kernel.function, grid, arguments)
 
 
 def _describing(descriptor: Descriptor, m: int) -> Callable[[Tensor], TensorDescriptor]:

@@ -1,5 +1,6 @@
 """Compiles kernels for a GPU that need not be present."""
 
+import hashlib
 import threading
 from collections.abc import Iterable
 from functools import cache, partial
@@ -22,6 +23,7 @@ _TYPES = {
     torch.float8_e4m3fn: "fp8e4nv",
     torch.int8: "i8",
     torch.int32: "i32",
+    torch.bool: "i1",
 }
 
 _under_way: dict[Kernel, threading.Lock] = {}
@@ -37,6 +39,17 @@ def compile_for(kernel: Kernel, gpu: Gpu, device: torch.device | None = None) ->
     """The `CompiledKernel`, for tensors aligned to 16 bytes. Each device needs an object of its own."""
     with _under_way.setdefault(kernel, threading.Lock()):
         return _compile(kernel, gpu, device)
+
+
+def sources(kernels: Iterable[Kernel], gpu: Gpu) -> dict[str, str]:
+    """Their Triton and PTX, by file name."""
+    files = {}
+    for kernel in kernels:
+        # Kernels of other layers have the same names, and go into the same folder.
+        stem = f"{kernel.name}_{hashlib.sha256(repr(kernel).encode()).hexdigest()[:6]}"
+        files[f"{stem}.py"] = kernel.source
+        files[f"{stem}.ptx"] = compile_for(kernel, gpu).asm["ptx"]
+    return files
 
 
 class _Source(ASTSource):
@@ -56,7 +69,7 @@ def _compile(kernel: Kernel, gpu: Gpu, device: torch.device | None) -> Any:
     types = {name: _TYPES[dtype] for name, dtype in kernel.tensors}
     signature = {name: f"*{type}" for name, type in types.items()}
     signature |= {d.name: f"tensordesc<{types[d.base]}{list(d.block)}>" for d in kernel.descriptors}
-    signature["M"] = "i32"
+    signature |= dict.fromkeys(kernel.sizes, "i32")
     aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(kernel.tensors))}
     compiled = triton.compile(
         _Source(kernel.function, signature, attrs=aligned),

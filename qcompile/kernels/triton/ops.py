@@ -36,7 +36,7 @@ def _(x: Any, packed: list[Any], operands: list[Any], key: str, emulate: str | N
         name=f"qcompile_triton_{hashlib.sha256(repr(arguments).encode()).hexdigest()[:10]}",
         loader=dispatcher_for,
         loader_arguments=arguments,
-        inputs=[x, *packed, *operands],
+        inputs=list(map(inductor.contiguous, (x, *packed, *operands))),
         outputs=[((rows, width), dtype) for width, dtype in dispatcher_for(*arguments).arithmetic.results],
         sizes=[rows],
     )

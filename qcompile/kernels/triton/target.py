@@ -1,6 +1,5 @@
 """The `Target` for a CUDA device, and for an emulated one."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from qcompile.attention import AttentionSpec
 from qcompile.gemm import GemmSpec
-from qcompile.kernels.triton import launch, layout, offline
+from qcompile.kernels.triton import attention, launch, layout, offline
 from qcompile.kernels.triton.devices import EMULATED, Gpu, gpu_at
 from qcompile.kernels.triton.dispatch import Dispatcher, dispatcher_for
 from qcompile.numerics import QuantizedWeight
@@ -51,17 +51,21 @@ class TritonTarget:
         return self._dispatcher(spec).kernel_names
 
     def sources(self, spec: GemmSpec) -> dict[str, str]:
-        files = {}
-        for kernel in (kernel for plan in launch.all_plans(spec, self.gpu) for kernel in plan.kernels):
-            # Kernels of other layers have the same names, and go into the same folder.
-            stem = f"{kernel.name}_{hashlib.sha256(repr(kernel).encode()).hexdigest()[:6]}"
-            files[f"{stem}.py"] = kernel.source
-            files[f"{stem}.ptx"] = offline.compile_for(kernel, self.gpu).asm["ptx"]
-        return files
+        plans = launch.all_plans(spec, self.gpu)
+        return offline.sources((kernel for plan in plans for kernel in plan.kernels), self.gpu)
 
     def emit(self, graph: Graph, x: Node, packed: list[Node], operands: list[Node], spec: GemmSpec) -> Node:
         arguments = x, packed, operands, spec.key, self._emulate
         return graph.call_function(torch.ops.qcompile.triton_gemm.default, arguments)
+
+    def attention_kernel(
+        self, spec: AttentionSpec, queries: int | None, is_dense: bool
+    ) -> attention.TritonAttention | None:
+        is_decoding = is_dense and queries is not None and queries <= attention.MOST_QUERIES
+        lacks_fp8 = torch.float8_e4m3fn in dict(spec.dtypes).values() and not self.has_fp8
+        if not is_decoding or lacks_fp8 or max(spec.depth, spec.value_depth) > attention.DEEPEST_HEAD:
+            return None
+        return attention.attention_on(spec.key, str(self.device), self._emulate)
 
     @property
     def _emulate(self) -> str | None:

@@ -5,6 +5,7 @@ import platform
 import shutil
 import subprocess
 import tempfile
+import zlib
 from functools import cache, partial
 from pathlib import Path
 
@@ -18,6 +19,8 @@ IS_X86 = platform.machine() == "x86_64"
 CROSS_COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
 
 _SCALARS = (str(Path(__file__).with_name("x86_in_scalars.h")),)
+# A precompiled header is found by its name and flags, whatever it holds now.
+_REVISION = f"-DREVISION={zlib.crc32(Path(*_SCALARS).read_bytes())}"
 _PROGRAMS = tempfile.TemporaryDirectory()
 
 # A tensor is an argument that names a file, which is mapped so that the kernel's stores reach it.
@@ -34,9 +37,10 @@ int main(int, char** arguments) { kernel(%s); }
 """
 
 
-def kernel_for(spec, isa):
+def kernel_for(spec, isa, source=source):
+    """`source` is the module that renders the spec."""
     if runs_here(isa):
-        return launch.start_build(spec, isa)()
+        return launch.build(source.render(spec, isa), source.parameters(spec), isa)()
     if isa is NEON_DOT:
         if not (shutil.which(CROSS_COMPILER) and shutil.which(EMULATOR)):
             pytest.skip("needs Debian's g++-aarch64-linux-gnu and qemu-user")
@@ -45,7 +49,8 @@ def kernel_for(spec, isa):
     if not runs_here(AVX2):
         pytest.skip("needs a CPU with AVX2 to simulate the rest")
     flags = (*AVX2.flags, "-DSIMULATES_ONLY_AVX_VNNI") if isa is AVX_VNNI else ("-Wno-psabi",)
-    return launch.start_build(spec, dataclasses.replace(isa, flags=flags, system_headers=_SCALARS))()
+    simulated = dataclasses.replace(isa, flags=(*flags, _REVISION), system_headers=_SCALARS)
+    return launch.build(source.render(spec, simulated), source.parameters(spec), simulated)()
 
 
 @cache
@@ -60,8 +65,14 @@ def _cross_compiled(code, types):
     return program
 
 
+def _bytes_from(tensor):
+    """All its storage from its first value on, whatever its strides."""
+    storage = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+    return storage[tensor.storage_offset() * tensor.itemsize :].numpy()
+
+
 def _emulate(program, *arguments):
-    tensors = [value.flatten().view(torch.uint8).numpy() for value in arguments if torch.is_tensor(value)]
+    tensors = [_bytes_from(value) for value in arguments if torch.is_tensor(value)]
     files = [program.with_name(str(index)) for index in range(len(tensors))]
     for tensor, file in zip(tensors, files, strict=True):
         file.write_bytes(tensor.tobytes())

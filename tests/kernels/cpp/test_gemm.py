@@ -320,7 +320,7 @@ def test_generated_source():
     text = source.render(cases.everything_fused(COVERING_SCHEMES[3], 64, 64, torch.bfloat16), AVX512_VNNI)
     # The headers between the constants and the entry point are included as they stand.
     constants, _, rest = text.partition("// Vectors of LANES")
-    assert_golden(constants + rest[rest.index("void gemm(") :], "cpp/fused_int4.txt")
+    assert_golden(constants + rest[rest.index("void run(") :], "cpp/fused_int4.txt")
 
 
 @pytest.mark.skipif(not IS_X86, reason="needs an x86 compiler")

@@ -77,7 +77,7 @@ def test_every_family(scheme, dtype, inline_ptx):
     gpu = gpu_at(DEVICE)
     for m in (0, 1, 16, 50, 300):
         arguments, on_device = arguments_for(spec, m)
-        outputs = launch.run(plan_at(spec, m, gpu, inline_ptx), *on_device, launch.on_gpu(gpu, DEVICE))
+        outputs = launch.run(plan_at(spec, m, gpu, inline_ptx), *on_device, launch.launcher_for(gpu, DEVICE))
         assert_right(outputs, spec, *arguments)
 
 
@@ -98,7 +98,9 @@ def test_a_layer_that_fills_the_gpu_is_right_every_time(scheme):
 
 @pytest.mark.parametrize(("scheme", "family"), FED.values(), ids=FED)
 def test_feeding(scheme, family):
-    check_feeding(scheme, family, target_with(scheme).gpu, DEVICE, launch.on_gpu(gpu_at(DEVICE), DEVICE))
+    check_feeding(
+        scheme, family, target_with(scheme).gpu, DEVICE, launch.launcher_for(gpu_at(DEVICE), DEVICE)
+    )
 
 
 def test_an_input_that_is_not_aligned():

@@ -6,6 +6,7 @@ using Register = __m256i;
 INLINE Floats fma(Floats a, Floats b, Floats c) { return (Floats)_mm256_fmadd_ps((__m256)a, (__m256)b, (__m256)c); }
 INLINE Ints dot_pairs(Ints a, Ints b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 INLINE Ints load_bytes(const void* from) { return (Ints)_mm256_cvtepu8_epi32(_mm_loadu_si64(from)); }
+INLINE Ints load_signed_codes(const void* from) { return (Ints)_mm256_cvtepi8_epi32(_mm_loadu_si64(from)); }
 INLINE Ints load_byte_pairs(const void* from) { return (Ints)_mm256_cvtepu8_epi16(read<__m128i>(from)); }
 INLINE Halves load_signed_bytes(const void* from) { return (Halves)_mm_cvtepi8_epi16(_mm_loadu_si64(from)); }
 INLINE Words widen(Halves values) { return (Words)_mm256_cvtepu16_epi32((__m128i)values); }

@@ -8,6 +8,7 @@ INLINE Ints dot_pairs(Ints a, Ints b) {
 INLINE uint8x8_t four_bytes(const void* from) { return (uint8x8_t)vdup_n_u32(read<uint32_t>(from)); }
 INLINE Ints load_bytes(const void* from) { return (Ints)vmovl_u16(vget_low_u16(vmovl_u8(four_bytes(from)))); }
 INLINE Halves load_signed_bytes(const void* from) { return (Halves)vget_low_s16(vmovl_s8((int8x8_t)four_bytes(from))); }
+INLINE Ints load_signed_codes(const void* from) { return (Ints)vmovl_s16((int16x4_t)load_signed_bytes(from)); }
 INLINE Words widen(Halves values) { return (Words)vmovl_u16((uint16x4_t)values); }
 INLINE Halves narrow(Words values) { return (Halves)vmovn_u32((uint32x4_t)values); }
 INLINE void store(int8_t* to, Floats codes) {

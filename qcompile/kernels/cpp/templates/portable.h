@@ -18,6 +18,7 @@ INLINE Ints load_bytes(const void* from) {
   static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
   return (Ints)((read<uint32_t>(from) - Words()) >> Words{0, 8, 16, 24} & 255);
 }
+INLINE Ints load_signed_codes(const void* from) { return (load_bytes(from) ^ 128) - 128; }
 INLINE Halves load_signed_bytes(const void* from) { return __builtin_convertvector(read<SignedBytes>(from), Halves); }
 INLINE Words widen(Halves values) { return __builtin_convertvector(values, Words); }
 INLINE Halves narrow(Words values) { return __builtin_convertvector(values, Halves); }

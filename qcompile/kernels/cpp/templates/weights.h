@@ -81,8 +81,7 @@ struct PackedWeights {
     const uint8_t* row = codes + chunk * CHUNK * ROW_BYTES + first * LANES * PACKED_DEPTH;
     const uint8_t* from = row + (size_t(step / PLANES) * STRIP + v * LANES) * PACKED_DEPTH;
     if (step % PLANES == 0 && v * LANES * PACKED_DEPTH % 64 == 0) __builtin_prefetch(from + PREFETCH_BYTES);
-    // Moved into an fp16, an e4m3 value is 256 times too small, which its packed scale makes up for.
-    if constexpr (FP8_WEIGHTS) return (Ints)from_float16(load_signed_bytes(from) << 7 & 0xBF80);
+    if constexpr (FP8_WEIGHTS) return (Ints)load_float8_over_256(from);
     Ints values = Dot::codes(from);
     if constexpr (PLANES == 2) values = values >> 4 * (step % 2) & 0x0F0F0F0F;
     if constexpr (!NESTED || Dot::RUNS) return Dot::operand(values);
