@@ -4,6 +4,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,12 +13,14 @@ from torch.fx import Graph, GraphModule
 
 from qcompile import ir, patterns
 from qcompile._torch import dynamo, inductor
+from qcompile._torch.replay import replaying
 from qcompile.dump import Trace
 from qcompile.ir import Launch
 from qcompile.kernels import target_for
 from qcompile.kernels.target import AttentionKernel
 from qcompile.options import Options
 from qcompile.passes.attention import fuse_attention
+from qcompile.passes.counters import split_off_counters
 from qcompile.passes.cut import cut, stitch
 from qcompile.passes.fuse import fuse
 from qcompile.passes.lower import find_attentions, find_launches, lower
@@ -86,7 +89,9 @@ def build(
         *(inputs[position] for position in kept),
         *(tensor for tensors in packed for tensor in tensors),
     ]
-    run = _compile(graph, module, examples, options, list(launches.values()), trace)
+    counters = split_off_counters(graph)
+    examples = [examples[position] for position in counters.kept]
+    run = counters.around(_compile(graph, module, examples, options, list(launches.values()), trace))
     trace.stage("inductor")
     return Program(
         run, kept, list(launches.values()), kernels, attentions, list(decisions.values()), only_read
@@ -119,9 +124,10 @@ def _compile(
     trace.cut(graph, pieces)
     if not pieces:
         with trace.inductor_output():
-            return inductor.compile_module(
+            whole = inductor.compile_module(
                 dynamo.as_module(graph, like, with_sources=True), examples, settings, tag
             )
+        return replaying(itemgetter(0), [whole], examples)
 
     compiled: dict[Hashable, Any] = {}
     for piece in pieces:
@@ -131,7 +137,7 @@ def _compile(
                 compiled[piece.key] = inductor.compile_module(
                     dynamo.as_module(piece.graph(), like), inputs, settings, tag
                 )
-    return stitch(graph, pieces, compiled)
+    return replaying(stitch(graph, pieces), list(compiled.values()), examples)
 
 
 def _only_read(graph: Graph) -> set[int]:

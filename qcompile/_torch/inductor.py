@@ -17,7 +17,7 @@ from torch._inductor.runtime.triton_compat import triton_key
 from torch._inductor.virtualized import V
 from torch.fx import GraphModule
 
-from qcompile._torch.shortcut import finished_graphs, shortcut
+from qcompile._torch.shortcut import Shortcut, finished_graphs
 
 
 def setting_names() -> Collection[str]:
@@ -44,7 +44,7 @@ def compile_module(module: GraphModule, inputs: Sequence[Any], settings: Mapping
         and set(graphs[0].device_types) == {"cpu"}
         and not torch._C._is_any_autocast_enabled()
     ):
-        return shortcut(compiled, graphs[0])
+        return Shortcut(compiled, graphs[0])
     return compiled
 
 

@@ -31,17 +31,30 @@ def finished_graphs() -> Iterator[list[Any]]:
         yield graphs
 
 
-def shortcut(wrapped: Callable[..., Any], graph: Any) -> Callable[..., Any]:
+class Shortcut:
     """The first call goes through the wrappers and is watched. Later ones skip them if they only passed the
     arguments in and the results out. Grad mode and autocast must be off, as the wrappers would see to that.
     """
-    direct, lock = graph.current_callable, threading.Lock()
-    is_transparent: bool | None = None
-    written: list[int] = []
 
-    def watch(arguments: tuple[Any, ...]) -> Any:
-        nonlocal is_transparent
-        seen = []
+    def __init__(self, wrapped: Callable[..., Any], graph: Any) -> None:
+        self._wrapped, self._graph, self._lock = wrapped, graph, threading.Lock()
+        self._is_watched = False
+        self.wrapper: Callable[[list[Any]], Any] | None = None
+        """Inductor's own, once it is known to be enough."""
+        self.written: list[int] = []
+
+    def call(self, *arguments: Any) -> Any:
+        if self.wrapper:
+            if self.written:
+                torch._C._increment_version([arguments[index] for index in self.written])
+            return self.wrapper(list(arguments))
+        with self._lock:
+            if not self._is_watched:
+                return self._watch(arguments)
+        return self._wrapped(*arguments)
+
+    def _watch(self, arguments: tuple[Any, ...]) -> Any:
+        direct, seen = self._graph.current_callable, []
 
         def spy(inputs: list[Any]) -> Any:
             seen.append(list(inputs))
@@ -49,23 +62,15 @@ def shortcut(wrapped: Callable[..., Any], graph: Any) -> Callable[..., Any]:
             return seen[-1]
 
         before = _versions(arguments)
-        with mock.patch.object(graph, "current_callable", spy):
-            results = wrapped(*arguments)
-        written[:] = [index for index, version in enumerate(_versions(arguments)) if version != before[index]]
-        is_transparent = len(seen) == 2 and _identical(seen[0], arguments) and _identical(seen[1], results)
+        with mock.patch.object(self._graph, "current_callable", spy):
+            results = self._wrapped(*arguments)
+        self.written = [
+            index for index, version in enumerate(_versions(arguments)) if version != before[index]
+        ]
+        self._is_watched = True
+        if len(seen) == 2 and _identical(seen[0], arguments) and _identical(seen[1], results):
+            self.wrapper = direct
         return results
-
-    def call(*arguments: Any) -> Any:
-        if is_transparent:
-            if written:
-                torch._C._increment_version([arguments[index] for index in written])
-            return direct(list(arguments))
-        with lock:
-            if is_transparent is None:
-                return watch(arguments)
-        return wrapped(*arguments)
-
-    return call
 
 
 def _versions(values: Sequence[Any]) -> list[int | None]:

@@ -6,7 +6,7 @@ Cuts fall just before a matrix product. Its input has to be in memory anyway, so
 import operator
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -17,6 +17,7 @@ from torch.fx.node import map_arg
 
 from qcompile import ir
 from qcompile._torch import dynamo
+from qcompile._torch.replay import Connect
 from qcompile.ir import Piece
 from qcompile.patterns.linear import PRODUCTS
 
@@ -56,10 +57,11 @@ def cut(graph: Graph) -> list[Piece]:
     return complete if len({piece.key for piece in complete}) < len(complete) == len(pieces) else []
 
 
-def stitch(graph: Graph, pieces: Sequence[Piece], compiled: dict[Hashable, Any]) -> Callable[..., Any]:
-    """A function with the inputs and outputs of `graph` that calls the compiled pieces."""
+def stitch(graph: Graph, pieces: Sequence[Piece]) -> Connect:
+    """What computes `graph` by calling a function for each distinct piece, in the order that they first come."""
     whole = Graph()
-    functions = {key: whole.placeholder(f"piece_{index}") for index, key in enumerate(compiled)}
+    keys = dict.fromkeys(piece.key for piece in pieces)
+    functions = {key: whole.placeholder(f"piece_{index}") for index, key in enumerate(keys)}
     values = {node: whole.placeholder(node.name) for node in graph.find_nodes(op="placeholder")}
     for piece in pieces:
         arguments = (functions[piece.key], *(values[node] for node in piece.inputs))
@@ -67,7 +69,8 @@ def stitch(graph: Graph, pieces: Sequence[Piece], compiled: dict[Hashable, Any])
         for index, node in enumerate(piece.outputs):
             values[node] = whole.call_function(operator.getitem, (results, index))
     whole.output(map_arg(graph.output_node().args[0], values.__getitem__))
-    return partial(GraphModule({}, whole).forward, *compiled.values())
+    forward = GraphModule({}, whole).forward
+    return lambda compiled: partial(forward, *compiled)
 
 
 def _can_be_cut(node: Node) -> bool:

@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from qcompile.kernels.cpp.isa import BF16, FLOAT, Dot, Isa
+from qcompile.kernels.cpp.memory import empty_bytes
 from qcompile.numerics import QuantizedWeight, given_input_scale, grouped
 from qcompile.schemes import NEST, NESTED_GROUP, Scheme, WeightFormat
 
@@ -63,7 +64,7 @@ def pack(weights: Sequence[QuantizedWeight], scheme: Scheme, isa: Isa) -> Tensor
     ]
     strip_bytes = _strips(weights[0], slice(1), depth).numel()
     strip_count = sum(-(-len(weight.codes) // STRIP) for weight in weights)
-    packed = torch.empty(sum(map(len, prefix)) + strip_count * strip_bytes, dtype=torch.uint8, device="cpu")
+    packed = empty_bytes(sum(map(len, prefix)) + strip_count * strip_bytes)
 
     rows, end = STRIP * _STRIPS_AT_A_TIME, 0
     strips = (

@@ -7,6 +7,8 @@ template <int ROWS, int VECTORS, class Weights>
 INLINE void tile(Weights weights, const InputBlock* inputs, int length, float (*sums)[STRIP]) {
   // Unrolled any further, GCC spills the large tile of a shallow dot.
   constexpr int UNROLLED = (ROWS == TILE_ROWS && Dot::DEPTH < 4 ? 1 : 4) * PLANES;
+  constexpr int STEPS_A_LINE = 64 * PLANES / (Dot::DEPTH * VECTORS * LANES);
+  constexpr int PACE = STEPS_A_LINE < PLANES ? PLANES : STEPS_A_LINE < UNROLLED ? STEPS_A_LINE : UNROLLED;
   Dot::Sum dots[ROWS][VECTORS] = {};
   int chunk = 0;
   do {
@@ -16,6 +18,7 @@ INLINE void tile(Weights weights, const InputBlock* inputs, int length, float (*
     _Pragma("GCC unroll 1")
     for (int turn = 0; turn < CHUNK_STEPS / UNROLLED; turn++) UNROLL for (int i = 0; i < UNROLLED; i++) {
       const int step = turn * UNROLLED + i;
+      if (i % PACE == 0) weights.template prefetch<VECTORS, PACE>(chunk, step, length);
       Ints w[VECTORS];
       if constexpr (ROWS > 1) UNROLL for (int v = 0; v < VECTORS; v++) {
         w[v] = weights.at(chunk, step, v);
@@ -59,9 +62,11 @@ __attribute__((noinline)) void many_rows(PackedWeights packed, const InputBlock*
                                          int width, float (*sums)[STRIP]) {
   alignas(64) Ints operands[BLOCK / Dot::DEPTH][TILE_VECTORS];
   for (; packed.first * LANES < width; packed.first += TILE_VECTORS) {
-    for (int chunk = 0; chunk * CHUNK < length; chunk++) for (int pair = 0; pair < CHUNK_STEPS / 2; pair++)
+    for (int chunk = 0; chunk * CHUNK < length; chunk++) for (int pair = 0; pair < CHUNK_STEPS / 2; pair++) {
+      packed.prefetch<TILE_VECTORS, 2>(chunk, 2 * pair, length);
       UNROLL for (int i = 0; i < 2; i++) UNROLL for (int v = 0; v < TILE_VECTORS; v++)
         operands[chunk * CHUNK_STEPS + 2 * pair + i][v] = packed.at(chunk, 2 * pair + i, v);
+    }
 {% if layout.on_matrix_unit %}
     matrix_rows(operands, inputs, rows, length, packed.grid, sums);
 {% else %}

@@ -71,6 +71,14 @@ struct PackedWeights {
     return NESTED ? grid.multiple[first_chunk + chunk][first + v] : Ints() + 0x10001;
   }
 
+  // For STEPS steps of VECTORS vectors. A tile that is narrower than the strip skips through the block, but its
+  // requests go in the order of memory and at an even pace, which serves up to a quarter faster.
+  template <int VECTORS, int STEPS> INLINE void prefetch(int chunk, int step, int length) const {
+    const uint8_t* ahead = codes + (first * length + (chunk * CHUNK + step * Dot::DEPTH) * VECTORS) * (LANES / PLANES);
+    UNROLL for (int byte = 0; byte < STEPS * Dot::DEPTH * VECTORS * LANES / PLANES; byte += 64)
+      __builtin_prefetch(ahead + byte + PREFETCH_BYTES);
+  }
+
   // `step` counts within the chunk.
   INLINE Ints at(int chunk, int step, int v) const {
     if constexpr (Dot::DEPTH == PACKED_DEPTH) return decoded(chunk, step, v);
@@ -80,7 +88,6 @@ struct PackedWeights {
   INLINE Ints decoded(int chunk, unsigned step, int v) const {
     const uint8_t* row = codes + chunk * CHUNK * ROW_BYTES + first * LANES * PACKED_DEPTH;
     const uint8_t* from = row + (size_t(step / PLANES) * STRIP + v * LANES) * PACKED_DEPTH;
-    if (step % PLANES == 0 && v * LANES * PACKED_DEPTH % 64 == 0) __builtin_prefetch(from + PREFETCH_BYTES);
     if constexpr (FP8_WEIGHTS) return (Ints)load_float8_over_256(from);
     Ints values = Dot::codes(from);
     if constexpr (PLANES == 2) values = values >> 4 * (step % 2) & 0x0F0F0F0F;
@@ -95,5 +102,6 @@ struct PackedWeights {
 struct DecodedWeights : PackedWeights {
   const Ints (*operands)[TILE_VECTORS];
 
+  template <int, int> INLINE void prefetch(int, int, int) const {}
   INLINE Ints at(int chunk, int step, int v) const { return operands[chunk * (CHUNK / Dot::DEPTH) + step][v]; }
 };
