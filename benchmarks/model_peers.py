@@ -25,11 +25,15 @@ def separately_compiled(model: nn.Module, **how: Any) -> Callable[..., Any]:
         return model(*arguments, **keywords)
 
     code: CodeType = forward.__code__.replace(co_name=f"forward_{id(model)}")
-    return torch.compile(FunctionType(code, globals(), closure=forward.__closure__), fullgraph=True, dynamic=False, **how)
+    return torch.compile(
+        FunctionType(code, globals(), closure=forward.__closure__), fullgraph=True, dynamic=False, **how
+    )
 
 
 def by_qcompile(model: nn.Module, **options: Any) -> Callable[..., Any]:
-    return separately_compiled(model, backend="qcompile", options={**options, "cuda_graphs": model.device.type == "cuda"})
+    return separately_compiled(
+        model, backend="qcompile", options={**options, "cuda_graphs": model.device.type == "cuda"}
+    )
 
 
 def by_inductor(model: nn.Module, freezing: bool = False) -> Callable[..., Any]:
@@ -44,14 +48,18 @@ def by_torchao(model: nn.Module, kind: str) -> Callable[..., Any]:
 
     on_gpu = partial(ao.Int4WeightOnlyConfig, int4_packing_format="tile_packed_to_4d")
     configs = {
-        "int4": partial(on_gpu if model.device.type == "cuda" else PrototypeInt4WeightOnlyConfig, group_size=64),
+        "int4": partial(
+            on_gpu if model.device.type == "cuda" else PrototypeInt4WeightOnlyConfig, group_size=64
+        ),
         "int8": ao.Int8DynamicActivationInt8WeightConfig,
         "int8 weight-only": ao.Int8WeightOnlyConfig,
     }
     # It changes Inductor's settings for the whole process. Only this contender is to get them.
     before = torch._inductor.config.get_config_copy()
     ao.quantize_(model, configs[kind]())
-    own = {key: value for key, value in torch._inductor.config.get_config_copy().items() if value != before[key]}
+    own = {
+        key: value for key, value in torch._inductor.config.get_config_copy().items() if value != before[key]
+    }
     torch._inductor.config.load_config({key: before[key] for key in own})
     torch.set_float32_matmul_precision("highest")
     return separately_compiled(model, options={**own, "triton.cudagraphs": model.device.type == "cuda"})
@@ -79,7 +87,9 @@ class InTorch:
     def empty_cache(self, batch: int, room: int) -> Any:
         config, model = self.model.config, self.model
         cache = KVCache(config, self.cache, room) if self.cache else transformers.StaticCache(config, room)
-        cache.early_initialization(batch, config.num_key_value_heads, config.head_dim, model.dtype, model.device)
+        cache.early_initialization(
+            batch, config.num_key_value_heads, config.head_dim, model.dtype, model.device
+        )
         return cache
 
 
@@ -102,7 +112,9 @@ def computing_nothing(model: nn.Module) -> Callable[..., Any]:
 def assert_on_kernels(model: nn.Module) -> None:
     report = qcompile.report(model)
     in_float = [layer for layer in report.layers if not layer.kernels and "embedding" not in layer.reason]
-    if sum(layer.float_bytes for layer in in_float) > 0.05 * sum(layer.float_bytes for layer in report.layers):
+    if sum(layer.float_bytes for layer in in_float) > 0.05 * sum(
+        layer.float_bytes for layer in report.layers
+    ):
         raise AssertionError(f"too much ran in float:\n{report}")
     if not report.attention and model.device.type == "cpu":
         raise AssertionError("attention did not run on qcompile's kernel")

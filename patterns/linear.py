@@ -1,12 +1,14 @@
 """Matrix products against a weight, however they are spelled."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.fx import Node
 
 from qcompile import ir
+from qcompile._torch import dynamo
 
 Spelling = Callable[..., tuple[Any, Any, bool, Any] | None]
 """Takes the op's arguments and returns: the input, the matrix, whether that is [K, N], and the bias."""
@@ -37,7 +39,7 @@ def _permutes(*dims: Any) -> bool:
     return first % 2 == 1
 
 
-_SAME_MATRIX = ("to", "contiguous", "detach", "_get_data_attr")
+_SAME_MATRIX = ("to", "contiguous", "detach", "_get_data_attr", "to_local", "prim_to_local")
 
 # Ops on a matrix that a pattern looks through, and whether they transpose it.
 WEIGHT_VIEWS: dict[str, Callable[..., bool | None]] = {
@@ -66,6 +68,27 @@ def match_product(node: Node) -> tuple[ir.Product, list[Node]] | None:
     if _is_matrix(weight) and weight.op == "placeholder":
         return ir.Product(x, weight, transposed, bias), views
     return None
+
+
+class Lookup(NamedTuple):
+    ids: Node
+    table: Node
+
+
+def _embedding(
+    input: Any, weight: Any, padding_idx: Any = None, max_norm: Any = None, *_: Any, **__: Any
+) -> Lookup | None:
+    return Lookup(input, weight) if max_norm is None else None
+
+
+def match_lookup(node: Node) -> Lookup | None:
+    """An embedding whose table is a graph input."""
+    found = _embedding(*node.args, **node.kwargs) if node.target is torch.nn.functional.embedding else None
+    return (
+        found
+        if found and found.table.op == "placeholder" and dynamo.is_plain_tensor(ir.value(found.ids))
+        else None
+    )
 
 
 def _is_matrix(node: Any) -> bool:

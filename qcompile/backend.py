@@ -8,7 +8,7 @@ import copy
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from qcompile import _torch, ir, pipeline, reporting
-from qcompile._torch import dynamo
+from qcompile._torch import dynamo, subclasses
 from qcompile.dump import Trace
 from qcompile.gradients import refusing_backward
 from qcompile.ir import Launch
@@ -24,7 +24,7 @@ from qcompile.kernels.cpp.isa import native_isa
 from qcompile.kernels.cpp.launch import warm_up
 from qcompile.options import parse
 from qcompile.plan import Decision, Paths, plan
-from qcompile.weights import store, watch
+from qcompile.weights import kinds, store, watch
 from qcompile.weights.logical import Member
 
 # `torch.compile` imports this module and then traces for seconds on one core, so another has time to spare.
@@ -47,9 +47,8 @@ class _Binding(NamedTuple):
     """How to run the graph for one set of weights."""
 
     run: Callable[[tuple[Any, ...]], Any]
-    watched: Callable[[Sequence[Any]], Sequence[Tensor]]
-    snapshot: watch.Snapshot
-    lifelines: list[weakref.ref[Tensor]]
+    is_current: Callable[[Sequence[Any]], bool]
+    lifelines: list[weakref.ref[Any]]
 
 
 class CompiledGraph:
@@ -104,7 +103,7 @@ class CompiledGraph:
             self._options, self._seen = parse(self._given, self._mode), copy.deepcopy(self._given)
             self._bindings.clear()
         binding = self._bindings.get(tuple(map(id, self._pick_matrices(inputs))))
-        if binding is None or not binding.snapshot.holds(binding.watched(inputs)):
+        if binding is None or not binding.is_current(inputs):
             del binding  # lets go of the stale packed weights
             binding = self._bind(inputs)
         return binding.run(inputs)
@@ -137,7 +136,7 @@ class CompiledGraph:
             places = zip(launch.positions, launch.transposed, strict=True)
             members = [Member(paths[at], inputs[at], transposed) for at, transposed in places]
             requests.append(store.Request(members, launch.recipe, launch.target))
-        return store.packed(requests, id(self))
+        return [pack.tensors for pack in store.packed(requests, id(self))]
 
     def _bind(self, inputs: Sequence[Any]) -> _Binding:
         matrices = self._pick_matrices(inputs)
@@ -152,11 +151,8 @@ class CompiledGraph:
                 run, watched = self._with_weights(inputs, decisions, paths)
             else:
                 run, watched = partial(_unpacked, self._variant(identity)), []
-            pick = _picker(watched)
-            lifelines = [weakref.ref(matrix, expire) for matrix in matrices]
-            binding = self._bindings[key] = _Binding(
-                run, pick, watch.Snapshot(pick(inputs), expire), lifelines
-            )
+            lifelines = [weakref.ref(kinds.anchor(matrix), expire) for matrix in matrices]
+            binding = self._bindings[key] = _Binding(run, _unchanged(inputs, watched, expire), lifelines)
         return binding
 
     def _with_weights(
@@ -182,15 +178,20 @@ class CompiledGraph:
 
         # Inductor asks for a writable pointer even to read, which would look like a change on every call.
         slots = [*program.kept, *range(len(inputs), len(inputs) + len(extras))]
-        storages = {_torch.storage_id(inputs[position]) for position in watched}
+        storages = {_torch.storage_id(part) for position in watched for part in kinds.parts(inputs[position])}
         for slot, position in enumerate(program.kept):
             tensor = inputs[position]
-            if type(tensor) is not nn.Parameter or position not in program.only_read:
+            if not (
+                isinstance(tensor, nn.Parameter)
+                and kinds.has_floats(tensor)
+                and position in program.only_read
+            ):
                 continue
-            if (_torch.storage_id(tensor) in storages or paths.is_tied(tensor)) and watch.begin(tensor):
+            values = subclasses.local(tensor)
+            if (_torch.storage_id(values) in storages or paths.is_tied(tensor)) and watch.begin(values):
                 watched.add(position)
                 slots[slot] = len(inputs) + len(extras)
-                extras.append(_torch.borrow(tensor))
+                extras.append(subclasses.with_local(tensor, _torch.borrow(values)))
         return partial(_with_extras, program.run, _picker(slots), tuple(extras)), sorted(watched)
 
     def _variant(self, identity: Hashable) -> Callable[..., Any]:
@@ -217,6 +218,24 @@ def _compiled_module() -> nn.Module | None:
         if not (isinstance(module, GraphModule) and "qcompile_variant" in module.meta):
             return module
     return None
+
+
+def _unchanged(
+    inputs: Sequence[Any], watched: list[int], expire: Callable[[], object]
+) -> Callable[[Sequence[Any]], bool]:
+    """The check that runs on every call: whether the weights at those positions still have their values."""
+    plain = _picker([at for at in watched if type(inputs[at]) is nn.Parameter])
+    released = _picker([at for at in watched if kinds.held_by(inputs[at])])
+    others = _picker(
+        [at for at in watched if type(inputs[at]) is not nn.Parameter and not kinds.held_by(inputs[at])]
+    )
+    record = attrgetter("held.record")
+
+    def parts(given: Sequence[Any]) -> list[Tensor]:
+        return [*plain(given), *(part for weight in others(given) for part in kinds.parts(weight))]
+
+    snapshot, records = watch.Snapshot(parts(inputs), expire), list(map(record, released(inputs)))
+    return lambda given: snapshot.holds(parts(given)) and list(map(record, released(given))) == records
 
 
 def _picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:

@@ -26,13 +26,14 @@ class QuantizedWeight(NamedTuple):
 
     - `codes` [N, K]: uint8 in [0, 2**bits), or finite float8_e4m3fn.
     - `scale` [N, G]: fp32, zero for a group of zeros. Formats with a `group_length` hold only values
-      that are exact in bf16, so a layout may store them in 16 bits.
+      that are exact in bf16, so a layout may store them in 16 bits, or else have `wide_scales`.
     - `zero_point` [N, G]: uint8. It is `format.middle_code` throughout unless the format has zero points.
     - `offset` [N, G]: fp32 that is exact in bf16, for formats with offsets.
     - `multiple` [N, G]: uint8 in [1, 16], for nested formats: how many of its nest's units each scale is.
     - `column_scale` [K]: fp32, for centred and column-scaled formats. Siblings have the same.
     - `mean` [K]: fp32, for centred formats.
     - `input_scale` [1]: fp32, the scale of a static input format.
+    - `permutation` [K]: int32, for permuted formats: the input column that each column of codes is for.
     """
 
     format: WeightFormat
@@ -44,6 +45,7 @@ class QuantizedWeight(NamedTuple):
     column_scale: Tensor | None = None
     mean: Tensor | None = None
     input_scale: Tensor | None = None
+    permutation: Tensor | None = None
 
     def to(self, device: torch.device) -> "QuantizedWeight":
         return self._with(lambda tensor: tensor.to(device))
@@ -56,6 +58,40 @@ class QuantizedWeight(NamedTuple):
         return QuantizedWeight(*fields)
 
 
+def invalidity(weight: QuantizedWeight, n: int, k: int, inputs: InputFormat | None) -> str | None:
+    """The first way in which a weight from a file is not as the class describes it."""
+    format = weight.format
+    table = n, -(-k // (format.group_length or k))
+    expected = {
+        "codes": ((n, k), torch.float8_e4m3fn if format.dtype == "fp8" else torch.uint8),
+        "scale": (table, torch.float32),
+        "zero_point": (table, torch.uint8),
+        "offset": format.offsets and (table, torch.float32),
+        "multiple": format.nested and (table, torch.uint8),
+        "column_scale": (format.column_scaled or format.centred) and ((k,), torch.float32),
+        "mean": format.centred and ((k,), torch.float32),
+        "input_scale": bool(inputs and inputs.is_static) and ((1,), torch.float32),
+        "permutation": format.permuted and ((k,), torch.int32),
+    }
+    for name, form in expected.items():
+        field = getattr(weight, name)
+        if (found := field is not None and (tuple(field.shape), field.dtype)) != form:
+            return f"its {name} is {found or 'missing'}, where {form or 'none'} belongs"
+        if (
+            form
+            and field.dtype == torch.float32
+            and not all(extreme.isfinite() for extreme in field.aminmax())
+        ):
+            return f"its {name} holds NaN or infinity"
+    if format.dtype == "fp8" and (weight.codes.view(torch.uint8) & 0x7F).max() == 0x7F:
+        return "its codes hold NaN"
+    if format.bits == 4 and max(int(weight.codes.max()), int(weight.zero_point.max())) > 15:
+        return "its codes or zero points have more than four bits"
+    if weight.permutation is not None and weight.permutation.sort().values.tolist() != list(range(k)):
+        return "its permutation does not name each column once"
+    return None
+
+
 class QuantizedInput(NamedTuple):
     """`codes` [..., K] in int8 (never -128) or float8_e4m3fn, and `scale` [..., G] in fp32."""
 
@@ -64,6 +100,7 @@ class QuantizedInput(NamedTuple):
     scale: Tensor
     column_scale: Tensor | None = None
     """By which the input was multiplied first."""
+    permutation: Tensor | None = None
 
 
 class Grid(NamedTuple):
@@ -106,6 +143,22 @@ def rounded_up(scale: Tensor, significant_bits: int = 8) -> Tensor:
     # The ceiling keeps a NaN from wrapping around.
     bits, rest = scale.abs().view(torch.int32).clamp_max(0x7FC00000), (1 << 24 - significant_bits) - 1
     return ((bits + rest) & ~rest).view(torch.float32)
+
+
+def rounded(scale: Tensor, significant_bits: int) -> Tensor:
+    rest = (1 << 24 - significant_bits) - 1
+    return ((scale.view(torch.int32) + rest // 2) & ~rest).view(torch.float32).where(scale.isfinite(), scale)
+
+
+def to_nibbles(codes: Tensor) -> Tensor:
+    """Two to a byte along the last dimension, the first in the low half."""
+    pairs = pad(codes, (0, codes.shape[-1] % 2)).contiguous().view(torch.int16)
+    return (pairs | pairs >> 4).to(torch.uint8)
+
+
+def from_nibbles(packed: Tensor) -> Tensor:
+    pairs = packed.to(torch.int16, memory_format=torch.contiguous_format)
+    return (pairs << 4).bitwise_or_(pairs).bitwise_and_(0x0F0F).view(torch.uint8)
 
 
 def nearest_codes(values: Tensor, scale: Tensor, zero_point: Tensor, format: WeightFormat) -> Tensor:
@@ -172,7 +225,15 @@ def dequantize_weight(weight: QuantizedWeight) -> Tensor:
     values = values if weight.offset is None else values + weight.offset[..., None]
     values = values.flatten(1)[:, : weight.codes.shape[1]]
     values = values if weight.column_scale is None else values * weight.column_scale
-    return values if weight.mean is None else values + weight.mean
+    return _unpermuted(values if weight.mean is None else values + weight.mean, weight.permutation)
+
+
+def look_up(weight: QuantizedWeight, ids: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.nn.functional.embedding(ids, dequantize_weight(weight).to(dtype))
+
+
+def _unpermuted(values: Tensor, permutation: Tensor | None) -> Tensor:
+    return values if permutation is None else values[..., permutation.argsort()]
 
 
 def given_input_scale(siblings: Sequence[QuantizedWeight]) -> Tensor | None:
@@ -187,9 +248,12 @@ def column_scale_of(siblings: Sequence[QuantizedWeight]) -> Tensor | None:
 
 def quantize_input_for(x: Tensor, format: InputFormat, siblings: Sequence[QuantizedWeight]) -> QuantizedInput:
     """With the scales that the weights bring for their input."""
-    column_scale = column_scale_of(siblings)
+    column_scale, permutation = column_scale_of(siblings), siblings[0].permutation
+    x = x if permutation is None else x[..., permutation]
     scaled = x if column_scale is None else x.float() * column_scale
-    return quantize_input(scaled, format, given_input_scale(siblings))._replace(column_scale=column_scale)
+    return quantize_input(scaled, format, given_input_scale(siblings))._replace(
+        column_scale=column_scale, permutation=permutation
+    )
 
 
 def quantize_input(x: Tensor, format: InputFormat, given_scale: Tensor | None = None) -> QuantizedInput:
@@ -214,13 +278,13 @@ def quantize_input(x: Tensor, format: InputFormat, given_scale: Tensor | None = 
 def dequantize_input(x: QuantizedInput) -> Tensor:
     values = grouped(x.codes.float(), x.format.group_length) * x.scale[..., None]
     values = values.flatten(-2)[..., : x.codes.shape[-1]]
-    return values if x.column_scale is None else values / x.column_scale
+    return _unpermuted(values if x.column_scale is None else values / x.column_scale, x.permutation)
 
 
 def quantize_heads(x: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
     """Codes for keys or values [..., depth], and a bf16 scale [..., 1]. fp8 codes come as bytes."""
     largest = FP8_MAX if dtype == "fp8" else 127.0
-    # Rounded by its bits: Inductor would drop a cast there and back, and divide by another scale than it stores.
+    # Rounded by its bits, as Inductor would drop a cast there and back.
     scale = rounded_up((x.float().abs().amax(-1, keepdim=True) / largest).clamp_min(SMALLEST_SCALE))
     steps = (x.float() / scale).clamp(-largest, largest)
     codes = (

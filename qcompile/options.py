@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from qcompile._torch import inductor
+from qcompile.schemes import GROUP_SIZES
 
 Choices = Mapping[str, Any]
 """The layer options that the user gave explicitly."""
@@ -17,13 +18,15 @@ LAYER_OPTIONS: dict[str, tuple[Any, ...]] = {
     "weights": ("int8", "int4", "fp8"),
     "mode": ("auto", "weight_only", "dynamic", "static"),
     "activations": ("int8", "fp8"),
-    "group_size": (32, 64, 128, 256, 512, 1024, None, "tensor"),
+    "group_size": (*GROUP_SIZES, None, "tensor"),
     "activation_group_size": (32, 64, 128, None),
     "symmetric": (True, False),
     "algorithm": ("auto", "rtn", "hqq", "awq", "gptq", "smoothquant"),
 }
 _VALUES = {**LAYER_OPTIONS, "cuda_graphs": (True, False), "emulate": ("sm_80", "sm_89", "sm_90", None)}
 _ALL_OPTIONS = (*_VALUES, "exclude", "rules", "dump", "inductor")
+PORTABLE_OPTIONS = (*LAYER_OPTIONS, "exclude", "rules")
+"""All that a file may set. The rest are for one machine, and name folders and compilers."""
 INPUT_OPTIONS = ("activations", "activation_group_size")
 _UNUSED_IN_MODE = {"weight_only": INPUT_OPTIONS, "static": ("activation_group_size",)}
 
@@ -51,6 +54,17 @@ class Options:
     @property
     def globs(self) -> tuple[str, ...]:
         return (*self.exclude, *(rule.glob for rule in self.rules))
+
+    def excluding(self, paths: Iterable[str]) -> str | None:
+        """The first glob that excludes a weight with these paths."""
+        return next((glob for glob in self.exclude for path in paths if covers(glob, path)), None)
+
+    def portable(self) -> dict[str, Any]:
+        return {
+            key: value
+            for key, value in self.to_dict().items()
+            if key in self.choices or (key in PORTABLE_OPTIONS and value)
+        }
 
     def to_dict(self) -> dict[str, Any]:
         """Options that parse to this value again."""
@@ -101,6 +115,14 @@ def parse(options: Mapping[str, Any] | None, torch_mode: str | None = None) -> O
         dump=Path(dump) if dump else None,
         inductor=settings,
     )
+
+
+def from_file(options: Any) -> dict[str, Any]:
+    given = _mapping("A checkpoint's options", options)
+    if foreign := given.keys() - PORTABLE_OPTIONS:
+        raise ValueError(f"A checkpoint may not set the option {min(foreign)!r}; remove it from the file.")
+    parse(given)
+    return given
 
 
 def _from_torch_mode(mode: str) -> dict[str, Any]:

@@ -102,10 +102,10 @@ def _prepare(launches: list[Launch]) -> list[list[str]]:
     """Returns the names of each launch's kernels."""
     together = defaultdict(list)
     for launch in launches:
-        together[launch.target, launch.rows].append(launch.spec)
+        together[launch.target, launch.rows] += [launch.spec] * bool(launch.spec.outputs)
     for (target, rows), specs in together.items():
         target.prepare(specs, rows)
-    return [launch.target.kernel_names(launch.spec) for launch in launches]
+    return [launch.target.kernel_names(launch.spec) if launch.spec.outputs else [] for launch in launches]
 
 
 def _compile(

@@ -1,18 +1,21 @@
-"""Decides each layer's recipe from its path, its shape, the options and its calibration."""
+"""Decides each layer's recipe from its path, its shape, the options and its record."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from qcompile import algorithms, ir
 from qcompile.kernels import target_for
-from qcompile.options import Choices, Options, covers
+from qcompile.kernels.target import Target
+from qcompile.options import INPUT_OPTIONS, Choices, Options, covers
 from qcompile.recipes import choices_of, resolve
 from qcompile.schemes import HEAD, Recipe, Scheme
-from qcompile.weights import calibrations
-from qcompile.weights.calibrations import Calibration
+from qcompile.weights import calibrations, kinds
+from qcompile.weights.foreign import IMPORTED
+from qcompile.weights.records import Record
 
 _NARROWEST, _FEWEST_WEIGHTS = 128, 65536
 """Routers, LoRA branches and classifiers fall below these: they save little and break easily."""
@@ -38,7 +41,11 @@ class Paths:
         self.matrices: dict[int, Tensor] = {}
         self._as_layer: dict[int, list[str]] = defaultdict(list)
         self._as_table: dict[int, list[str]] = defaultdict(list)
-        for prefix, module in root.named_modules(remove_duplicate=False) if root is not None else ():
+        # A part that `qcompile.hf` compiles by itself goes by its path in the whole model.
+        start = getattr(root, "qcompile_path", "")
+        for prefix, module in (
+            root.named_modules(prefix=start, remove_duplicate=False) if root is not None else ()
+        ):
             for name, weight in module.named_parameters(prefix, recurse=False, remove_duplicate=False):
                 if not nn.parameter.is_lazy(weight) and weight.dim() >= 2:
                     self.matrices[id(weight)] = weight
@@ -63,22 +70,27 @@ def layer_path(parameter: str) -> str:
 
 
 def plan(
-    sites: Sequence[ir.Site], weights: Sequence[Tensor], paths: Paths, options: Options
+    sites: Sequence[ir.Site],
+    weights: Sequence[Tensor],
+    paths: Paths,
+    options: Options,
+    device: torch.device | None = None,
 ) -> list[Decision]:
+    """`device` is where weights on the meta device will be."""
     calibrations.follow_replaced_parameters()
     cohorts: dict[object, int] = {}
     decisions = []
     for site, weight in zip(sites, weights, strict=True):
-        calibration = calibrations.of(weight, site.transposed)
-        path, recipe, reason = decide(site, weight, paths, options, calibration)
-        if recipe and algorithms.needs_calibration(recipe):
-            if calibration is None:
+        record = kinds.record_of(weight, site.transposed)
+        path, recipe, reason = decide(site, weight, paths, options, record, device=device)
+        if recipe and (algorithms.needs_calibration(recipe) or not kinds.has_floats(weight)):
+            if record is None:
                 raise ValueError(
                     f"{path!r} is not calibrated, as mode='static' and the algorithms awq, gptq and "
                     "smoothquant need; call qcompile.calibrate(model, batches, options) with batches that "
                     "reach it, or exclude it."
                 )
-            recipe = recipe._replace(cohort=cohorts.setdefault(calibration.cohort, len(cohorts)))
+            recipe = recipe._replace(cohort=cohorts.setdefault(record.cohort, len(cohorts)))
         decisions.append(Decision(path, recipe, reason))
     return decisions
 
@@ -88,23 +100,29 @@ def decide(
     weight: Tensor,
     paths: Paths,
     options: Options,
-    calibration: Calibration | None = None,
+    record: Record | None = None,
     has_data: bool = False,
+    device: torch.device | None = None,
 ) -> Decision:
     names = paths.of(weight) or [layer_path(site.source)]
     path = names[0]
-    for glob in options.exclude:
-        if any(covers(glob, name) for name in names):
-            return Decision(path, None, f"excluded by {glob!r}")
-    if site.obstacle:
-        return Decision(path, None, site.obstacle)
+    if glob := options.excluding(names):
+        if kinds.held_by(weight):
+            raise ValueError(
+                f"{path!r} is excluded by {glob!r}, but was released and has no float weight; drop that glob."
+            )
+        return Decision(path, None, f"excluded by {glob!r}")
+    if obstacle := site.obstacle or kinds.obstacle(weight, site.transposed):
+        return Decision(path, None, obstacle)
 
     rule = next((rule for rule in options.rules if any(covers(rule.glob, name) for name in names)), None)
     choices = rule.choices if rule else options.choices
-    target = target_for(weight.device, options.emulate)
+    target = target_for(device if device and weight.is_meta else weight.device, options.emulate)
     is_singled_out = rule is not None and any(map(rule.singles_out, names))
-    if calibration and (calibration.was_chosen or is_singled_out):
-        decision = _as_calibrated(path, calibration, choices, is_singled_out)
+    if record and (record.was_chosen or is_singled_out):
+        decision = _as_recorded(path, record, choices, is_singled_out, target)
+    elif record and not kinds.has_floats(weight):
+        return Decision(path, record.recipe, record.reason)
     elif not is_singled_out and (min(site.n, site.k) < _NARROWEST or site.n * site.k < _FEWEST_WEIGHTS):
         return Decision(path, None, f"too small to be worth the error; {_OVERRIDE}")
     elif not is_singled_out and _is_head(site, weight, paths):
@@ -125,16 +143,38 @@ def _is_head(site: ir.Site, weight: Tensor, paths: Paths) -> bool:
     return site.is_embedded or paths.is_table(weight) or (site.is_last and site.n >= _HEAD_RATIO * site.k)
 
 
-def _as_calibrated(path: str, calibration: Calibration, choices: Choices, is_singled_out: bool) -> Decision:
-    recipe = calibration.recipe
+def _as_recorded(
+    path: str, record: Record, choices: Choices, is_singled_out: bool, target: Target
+) -> Decision:
+    recipe = record.recipe
     if recipe is None and not is_singled_out:
-        return Decision(path, None, f"{calibration.reason} when it was calibrated")
+        return Decision(path, None, f"{record.reason} when it was {record.origin}")
+    # Another tool's codes do not depend on how the inputs are rounded at run time.
+    wants_inputs = choices.get("mode") == "dynamic" or any(key in choices for key in INPUT_OPTIONS)
+    if (
+        recipe
+        and recipe.algorithm == IMPORTED
+        and not recipe.scheme.inputs
+        and wants_inputs
+        and choices.get("mode") != "static"
+    ):
+        weights = recipe.scheme.weights
+        inputs = resolve(
+            {**choices, "weights": weights.dtype}, is_gpu=target.is_gpu, has_fp8=target.has_fp8
+        ).scheme.inputs
+        if inputs and weights.dtype in ("int4", inputs.dtype):
+            recipe = recipe._replace(scheme=Scheme(weights, inputs))
     kept = choices_of(recipe) if recipe else {}
     for key, value in choices.items():
         if value != "auto" and (key not in kept or kept[key] != value):
             state = f"as {recipe.scheme} by {recipe.algorithm}" if recipe else "to stay in float"
-            raise ValueError(
-                f"{path!r} was calibrated {state}, which {key}={value!r} contradicts; "
-                "drop that option, or call qcompile.calibrate again with it."
+            again = (
+                "call qcompile.calibrate again"
+                if record.origin == "calibrated"
+                else "start from the float model"
             )
-    return Decision(path, recipe, calibration.reason)
+            raise ValueError(
+                f"{path!r} was {record.origin} {state}, which {key}={value!r} contradicts; "
+                f"drop that option, or {again} with it."
+            )
+    return Decision(path, recipe, record.reason)

@@ -20,7 +20,8 @@ from qcompile.gemm import GemmSpec
 from qcompile.kernels.target import AttentionKernel
 from qcompile.options import Options, covers
 from qcompile.plan import Decision, Paths, layer_path
-from qcompile.weights import calibrations, store
+from qcompile.schemes import Recipe
+from qcompile.weights import calibrations, kinds, store
 
 _NOTHING_COMPILED = (
     "Nothing was compiled. Call the compiled model once first; and for generate(), compile in place with "
@@ -71,7 +72,7 @@ class Report:
         unpacked = sum(layer.float_bytes for layer in quantized)
         total = (
             f"{len(quantized)} of {len(self.layers)} matrices quantized: "
-            f"{_megabytes(unpacked)} MB packed into {_megabytes(packed)} MB. "
+            f"{_megabytes(unpacked) + ' MB' if unpacked else 'released, and'} packed into {_megabytes(packed)} MB. "
             f"Resident, float copies included: {_megabytes(self.resident_bytes)} MB."
         )
         attention = [f"Attention is fused for {kind}." for kind in dict.fromkeys(self.attention.values())]
@@ -120,7 +121,7 @@ class Report:
 
 
 @dataclass
-class _Record:
+class Use:
     """What the graphs did with one matrix under the latest options."""
 
     options: Options
@@ -129,10 +130,12 @@ class _Record:
     """By the key of their spec. A GPU's lists grow as calls with other sizes need other kernels."""
     fused: dict[str, None] = field(default_factory=dict)
     attention: dict[str, str] = field(default_factory=dict)
+    families: dict[tuple[tuple[int, bool], ...], Recipe] = field(default_factory=dict)
+    """The siblings that it was packed with: the identity of each one's anchor, and whether it is transposed."""
     frames: set[CodeType] = field(default_factory=set)
 
 
-_records = WeakIdKeyDictionary()
+_uses = WeakIdKeyDictionary()
 
 
 def record(
@@ -146,29 +149,38 @@ def record(
 ) -> None:
     """Notes what one graph does with the weights among `inputs`."""
     attention = {kernel.name: str(kernel.spec) for kernel in attentions}
-    for weight in inputs:
+    uses = {}
+    for position, weight in enumerate(inputs):
         if isinstance(weight, nn.Parameter):
-            if weight not in _records or _records[weight].options != options:
-                _records[weight] = _Record(options)
-            _records[weight].frames.add(frame)
-            _records[weight].attention.update(attention)
+            if (use := use_of(weight)) is None or use.options != options:
+                use = _uses[kinds.anchor(weight)] = Use(options)
+            uses[position] = use
+            use.frames.add(frame)
+            use.attention.update(attention)
     # A weight that is quantized in any of its uses counts as quantized.
     for site, decision in sorted(
         zip(sites, decisions, strict=True), key=lambda pair: pair[1].scheme is not None
     ):
-        known = _records[inputs[site.position]]
-        if decision.scheme or not known.kernels:
-            known.decision = decision
+        if decision.scheme or not uses[site.position].kernels:
+            uses[site.position].decision = decision
     for launch, kernels in launches:
+        family = tuple(
+            zip((id(kinds.anchor(inputs[at])) for at in launch.positions), launch.transposed, strict=True)
+        )
         for index, position in enumerate(launch.positions):
-            _records[inputs[position]].kernels[launch.spec.key] = kernels
-            _records[inputs[position]].fused.update(dict.fromkeys(fused_into(launch.spec, index)))
+            uses[position].kernels[launch.spec.key] = kernels
+            uses[position].fused.update(dict.fromkeys(fused_into(launch.spec, index)))
+            uses[position].families[family] = launch.recipe
+
+
+def use_of(weight: Tensor) -> Use | None:
+    return _uses.get(kinds.anchor(weight))  # type: ignore[no-any-return]
 
 
 def forget(model: nn.Module) -> None:
     """What the graphs did with its weights no longer holds."""
     for weight in model.parameters():
-        _records.pop(weight, None)
+        _uses.pop(kinds.anchor(weight), None)
 
 
 def report(model: nn.Module) -> Report:
@@ -179,9 +191,14 @@ def report(model: nn.Module) -> Report:
     root = dynamo.model_of(model)
     paths = Paths(root)
     others = {id(t): t for t in (*root.parameters(), *root.buffers()) if id(t) not in paths.matrices}
-    known = [_records[parameter] for parameter in root.parameters() if parameter in _records]
+    known = [use for parameter in root.parameters() if (use := use_of(parameter))]
     calibrations.follow_replaced_parameters()
-    kept = [c.codes.nbytes for w in paths.matrices.values() for c in calibrations.all_of(w) if c.codes]
+    kept = [
+        codes.nbytes
+        for w in paths.matrices.values()
+        for t in (False, True)
+        if (codes := calibrations.codes_of(w, t))
+    ]
     return Report(
         layers=sorted(describe(paths.matrices.values(), paths), key=lambda layer: -(layer.error or 0)),
         attention={name: kind for record in known for name, kind in record.attention.items()},
@@ -191,11 +208,12 @@ def report(model: nn.Module) -> Report:
 
 
 def describe(weights: Iterable[Tensor], paths: Paths) -> list[Layer]:
-    packed = store.packed_bytes()
+    packed = store.places()
     layers = []
     for weight in weights:
-        known: _Record | None = _records.get(weight)
-        calibration = next(iter(calibrations.all_of(weight)), None)
+        known, held = use_of(weight), kinds.held_by(weight)
+        calibration = kinds.record_of(weight, False) or kinds.record_of(weight, True)
+        places = packed.get(id(kinds.anchor(weight)), set()) | ({held.place} if held else set())
         decision = known.decision if known else None
         if calibration and not decision:
             decision = Decision(layer_path("weight"), calibration.recipe, calibration.reason)
@@ -214,7 +232,7 @@ def describe(weights: Iterable[Tensor], paths: Paths) -> list[Layer]:
                 kernels=list(dict.fromkeys(chain(*known.kernels.values()))) if known else [],
                 fused=list(known.fused) if known else [],
                 float_bytes=_bytes(weight),
-                packed_bytes=packed.get(id(weight), 0),
+                packed_bytes=sum(pack.nbytes(slot) for pack, slot in places),
                 reason=reason,
                 algorithm=decision.recipe.algorithm if decision and decision.recipe else None,
                 error=calibration.error if calibration and decision and decision.recipe else None,
@@ -225,8 +243,10 @@ def describe(weights: Iterable[Tensor], paths: Paths) -> list[Layer]:
 
 def fused_into(spec: GemmSpec, weight: int) -> list[str]:
     """Names the work that shares a kernel with the spec's weight of that index."""
+    if not spec.outputs:
+        return ["lookup"]
     output = next(output for output in spec.outputs if weight in output.weights)
-    kinds = {epilogue.operand(index): operand.kind for index, operand in enumerate(spec.operands)}
+    operands = {epilogue.operand(index): operand.kind for index, operand in enumerate(spec.operands)}
     names = []
 
     def note(op: str, arguments: list[str]) -> str:
@@ -236,13 +256,13 @@ def fused_into(spec: GemmSpec, weight: int) -> list[str]:
         names.append("gate" if op == "mul" and len(products) > 1 else op)
         return min(products, default="")
 
-    leaves = {**kinds, **{epilogue.product(index): f"y{index}" for index in output.weights}}
+    leaves = {**operands, **{epilogue.product(index): f"y{index}" for index in output.weights}}
     epilogue.fold(output.epilogue, leaves, repr, note)
     others = {"siblings": len(spec.outputs) > 1, "norm": spec.norm is not None, "next quantizer": spec.feeds}
     return list(dict.fromkeys(names + [name for name, is_fused in others.items() if is_fused]))
 
 
-def _notes(known: list[_Record], paths: Paths) -> list[str]:
+def _notes(known: list[Use], paths: Paths) -> list[str]:
     if not known:
         return [_NOTHING_COMPILED, *[_RECOMPILE_LIMIT.format(where=" somewhere")] * dynamo.has_given_up()]
     frames = {frame for record in known for frame in record.frames}
@@ -262,7 +282,11 @@ def _notes(known: list[_Record], paths: Paths) -> list[str]:
 
 
 def _bytes(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
+    """Of this rank's values, or of the tensors within another tool's. A released weight has none."""
+    parts = kinds.parts(tensor)
+    return (
+        0 if kinds.held_by(tensor) else sum(part.numel() * part.element_size() for part in parts or [tensor])
+    )
 
 
 def _megabytes(size: int) -> str:

@@ -10,7 +10,10 @@ FP8_MAX = 448.0
 NESTED_GROUP, NEST, LARGEST_MULTIPLE = 32, 128, 16
 """In a nested format, the scales of the groups within `NEST` values of K are multiples of one unit."""
 
-_LONGEST_GROUP = 1024
+GROUP_SIZES = (32, 64, 128, 256, 512, 1024)
+
+WIDE_SCALE_BITS = 16
+"""Significant ones. They hold any fp16, and leave a GPU room for the zero point in the same word."""
 
 
 def _grouping(group_size: int | str | None) -> str:
@@ -30,6 +33,10 @@ class WeightFormat(NamedTuple):
     """For int4 in groups of 32: whether a group's scale takes four bits, beside four for its zero point."""
     offsets: bool = False
     """For int4: whether each group has a real offset in place of an integer zero point."""
+    wide_scales: bool = False
+    """Whether the groups' scales need more than bf16, as other tools' do."""
+    permuted: bool = False
+    """Whether the columns are stored in another order, so that those of a group lie together."""
 
     @property
     def bits(self) -> int:
@@ -40,7 +47,7 @@ class WeightFormat(NamedTuple):
         """The group size, if scales are stored along K. A channel's offset is, repeated, to spare kernels."""
         if isinstance(self.group_size, int):
             return self.group_size
-        return _LONGEST_GROUP if self.offsets else None
+        return max(GROUP_SIZES) if self.offsets else None
 
     @property
     def has_zero_points(self) -> bool:
@@ -103,8 +110,27 @@ class Scheme(NamedTuple):
     @property
     def in_full(self) -> str:
         """With what follows from the algorithm, which users do not choose but kernels depend on."""
-        traits = [name for name in ("column_scaled", "nested", "offsets") if getattr(self.weights, name)]
+        names = ("column_scaled", "nested", "offsets", "wide_scales", "permuted")
+        traits = [name for name in names if getattr(self.weights, name)]
         return f"{self} ({', '.join(traits)})" if traits else str(self)
+
+
+def is_valid(scheme: Scheme) -> bool:
+    """Whether kernels can be generated for it. Options lead to no other, but a file might."""
+    weights, inputs = scheme
+    is_int4 = weights.dtype == "int4"
+    return (
+        weights.dtype in ("int8", "int4", "fp8")
+        and weights.group_size in (*GROUP_SIZES, None, "tensor")
+        and all(type(trait) is bool for trait in weights[2:])
+        and (weights.symmetric or weights.dtype != "fp8")
+        and weights.nested + weights.offsets + weights.wide_scales + weights.centred <= 1
+        and weights.column_scaled + weights.centred + weights.permuted <= 1
+        and (not weights.nested or (is_int4 and weights.group_size == NESTED_GROUP))
+        and (not weights.offsets or (is_int4 and not weights.symmetric))
+        and (not inputs or inputs.dtype in (("int8", "fp8") if is_int4 else (weights.dtype,)))
+        and (not inputs or (inputs.group_size in (32, 64, 128, None, "tensor") and not weights.centred))
+    )
 
 
 class Recipe(NamedTuple):
@@ -114,7 +140,7 @@ class Recipe(NamedTuple):
     algorithm: str = "rtn"
     """A key of `algorithms.ALGORITHMS`."""
     cohort: int | None = None
-    """Equal for calibrated layers that share their scales for the input. Only those can be siblings."""
+    """Numbers the cohorts of a graph's records, for weights that have one."""
 
 
 HEAD = Scheme(WeightFormat("int8", 128, centred=True))

@@ -1,6 +1,7 @@
 """The only package that uses private torch APIs, so that a new torch release has one place to break."""
 
 import ctypes
+import mmap
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -19,6 +20,24 @@ def use_one_core_in_this_thread() -> None:
     torch.get_num_threads()  # torch sets a new thread's count on first use, which would undo ours
     with suppress(AttributeError):  # a build of torch with no OpenMP in sight
         ctypes.CDLL(None).omp_set_num_threads(1)
+
+
+def trim_heap() -> None:
+    """Has the allocators hand freed memory back to the system."""
+    with suppress(AttributeError):  # a C library other than GNU's
+        ctypes.CDLL(None).malloc_trim(0)
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
+def drop_pages(tensor: Tensor) -> None:
+    """For a tensor in a file mapping that nobody has written to. Reading it again would read the file."""
+    start, end = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
+    start += -start % mmap.PAGESIZE
+    if (tensor.is_contiguous() or tensor.t().is_contiguous()) and (
+        length := (end - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    ) > 0:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
 
 
 storage_id = torch._C._storage_id  # type: ignore[attr-defined]

@@ -17,7 +17,7 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator, TensorifyState
 from torch._guards import TracingContext
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.fx import Graph, GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
@@ -175,6 +175,14 @@ def borrowed(backend: Callable[..., Any]) -> Iterator[None]:
             yield
     finally:
         torch.compiler.reset()
+
+
+def forget(code: CodeType) -> None:
+    """Drops the graphs of one function."""
+    eval_frame.reset_code(code)
+
+
+real_tensors = unset_fake_temporarily
 
 
 def has_given_up(code: CodeType | None = None) -> bool:

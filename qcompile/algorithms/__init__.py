@@ -30,6 +30,7 @@ ALGORITHMS = {
     "smoothquant": Algorithm(columns.smoothing, needs_inputs=True),
     "awq+gptq": Algorithm(columns.activation_aware, grids.clipped, feeds_errors_back=True, needs_inputs=True),
     "smoothquant+gptq": Algorithm(columns.smoothing, feeds_errors_back=True, needs_inputs=True),
+    "imported": Algorithm(needs_inputs=True),  # another tool's, which cannot be run again
 }
 
 

@@ -14,13 +14,14 @@ from rich.progress import track
 from torch import nn
 
 from qcompile import algorithms, reporting
-from qcompile._torch import dynamo
-from qcompile.calibration.batches import unpadded_calls
+from qcompile._torch import dynamo, subclasses
+from qcompile.calibration.batches import evaluating, unpadded_calls
 from qcompile.calibration.observer import Group, Observer
-from qcompile.options import parse
+from qcompile.options import Options, parse
 from qcompile.schemes import Recipe
-from qcompile.weights import calibrations, logical, store
+from qcompile.weights import calibrations, kinds, logical, store
 from qcompile.weights.calibrations import Calibration, Codes
+from qcompile.weights.records import Record
 
 T = TypeVar("T")
 
@@ -36,10 +37,16 @@ def calibrate(
     change, and if this raises, neither does an earlier calibration.
     """
     root = dynamo.model_of(model)
-    observer = Observer(root, parse(options))
+    for name, weight in root.named_parameters():
+        if type(weight) is not nn.Parameter and (kinds.held_by(weight) or subclasses.is_distributed(weight)):
+            raise ValueError(
+                f"{name!r} is released or sharded; calibrate the whole model while it is in float."
+            )
+    parsed = parse(options)
+    observer = Observer(root, parsed)
     calls = unpadded_calls(root, batches)
     results: dict[int, dict[bool, Calibration]] = defaultdict(dict)
-    with torch.inference_mode(False), torch.no_grad(), _evaluating(root), dynamo.borrowed(observer.backend):
+    with torch.inference_mode(False), torch.no_grad(), evaluating(root), dynamo.borrowed(observer.backend):
         run = torch.compile(root, backend=observer.backend)
         while observer.start_pass():
             stage = f"qcompile: calibrating, pass {observer.passes}"
@@ -48,7 +55,7 @@ def calibrate(
                     call.make(run)
             for group in _shown(observer.collected(), f"{stage}, quantizing layers"):
                 with torch.autocast(group.device.type, enabled=False):
-                    for member, calibration in _quantize(group):
+                    for member, calibration in _quantize(group, parsed):
                         results[id(member.weight)][member.transposed] = calibration
     if not results:
         raise ValueError(
@@ -56,14 +63,16 @@ def calibrate(
             "and qcompile.report(model) gives the reason for each layer."
         )
     for member, reason in observer.excluded():
-        results[id(member.weight)].setdefault(member.transposed, Calibration(None, reason))
+        results[id(member.weight)].setdefault(
+            member.transposed, Calibration(Record("calibrated", None, reason))
+        )
     with store.lock:
         calibrations.keep(root, results)
         reporting.forget(root)
     return copy.deepcopy(dict(options or {}))
 
 
-def _quantize(group: Group) -> Iterator[tuple[logical.Member, Calibration]]:
+def _quantize(group: Group, options: Options) -> Iterator[tuple[logical.Member, Calibration]]:
     inputs = group.take_statistics()
     cohorts: dict[Recipe, list[tuple[logical.Member, str | None]]] = defaultdict(list)
     for member, recipe, reason in group.layers.values():
@@ -79,22 +88,13 @@ def _quantize(group: Group) -> Iterator[tuple[logical.Member, Calibration]]:
         for (member, reason), weight in zip(layers, weights, strict=True):
             error, total = inputs.squared_error(member.matrix, weight, recipe.scheme.inputs)
             codes = Codes(member.weight, weight) if algorithms.needs_calibration(recipe) else None
+            relative = float(error / total) ** 0.5 if total else 0.0
             yield (
                 member,
-                Calibration(recipe, reason, float(error / total) ** 0.5 if total else 0.0, codes, cohort),
+                Calibration(
+                    Record("calibrated", recipe, reason, relative, cohort, options.portable()), codes
+                ),
             )
-
-
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    """In training mode, dropout would distort the inputs and batch norms would learn from them."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, mode in modes:
-            module.training = mode
 
 
 def _shown(steps: Sequence[T], description: str) -> Iterable[T]:

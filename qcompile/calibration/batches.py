@@ -7,6 +7,7 @@ not line up with any mask, as after routing to experts, or where an encoder's me
 import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -31,6 +32,18 @@ class Call(NamedTuple):
         model(*(value for _, value in values[: self.positional]), **dict(values[self.positional :]))
 
 
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """In training mode, dropout would distort the inputs and batch norms would learn from them."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+
+
 def batches_of_text(text: str, tokenizer: Any, config: Any, tokens: int = 16384) -> list[Tensor]:
     """Sequences for a transformers model, of at most that many tokens in all, from all over the text."""
     length = min(_SEQUENCE_TOKENS, tokens, getattr(config, "max_position_embeddings", tokens))
@@ -49,7 +62,7 @@ def unpadded_calls(model: nn.Module, batches: Iterable[Any]) -> list[Call]:
     device = next((weight.device for weight in model.parameters()), None)
     calls = []
     for index, batch in enumerate(batches):
-        call = _as_call(model, batch, index)
+        call = as_call(model, batch, f"Calibration batch {index}")
         tensors = {name: value for name, value in call.arguments.items() if isinstance(value, Tensor)}
         if any(tensor.isnan().any() for tensor in tensors.values()):
             raise ValueError(f"Calibration batch {index} holds NaN; mend it or leave it out.")
@@ -64,13 +77,13 @@ def unpadded_calls(model: nn.Module, batches: Iterable[Any]) -> list[Call]:
     return calls
 
 
-def _as_call(model: nn.Module, batch: Any, index: int) -> Call:
+def as_call(model: nn.Module, batch: Any, what: str) -> Call:
     if isinstance(batch, Mapping):
         return Call(dict(batch), 0)
     values = [batch] if isinstance(batch, Tensor) else batch
     if not isinstance(values, tuple | list):
         raise TypeError(
-            f"Calibration batch {index} is a {type(batch).__name__}; give a tensor, a tuple of arguments, "
+            f"{what} is a {type(batch).__name__}; give a tensor, a tuple of arguments, "
             "or a dict of keyword arguments such as a tokenizer returns."
         )
     names = dict(enumerate(inspect.signature(model.forward).parameters))

@@ -17,7 +17,7 @@ from qcompile import ir
 from qcompile._torch import dynamo
 from qcompile.algorithms import ALGORITHMS
 from qcompile.algorithms.statistics import Statistics
-from qcompile.options import Options, covers
+from qcompile.options import Options
 from qcompile.passes.cut import legal_cuts
 from qcompile.passes.match import match
 from qcompile.passes.normalize import normalize
@@ -114,8 +114,7 @@ class Observer:
 
     def excluded(self) -> Iterator[tuple[Member, str | None]]:
         for member, decision in self._decisions.values():
-            names = self._paths.of(member.weight)
-            if any(covers(glob, name) for glob in self._options.exclude for name in names):
+            if self._options.excluding(self._paths.of(member.weight)):
                 yield member, decision.reason
 
     def _observing(self, sites: list[ir.Site], may_stop: bool) -> Callable[[Tensor, list[Tensor]], None]:
@@ -133,7 +132,7 @@ class Observer:
                 decision = decide(site, weight, self._paths, self._options, has_data=True)
                 self._decisions[id(weight), site] = Member(decision.path, weight, site.transposed), decision
             member, (_, recipe, reason) = self._decisions[id(weight), site]
-            if recipe and id(weight) in self._paths.matrices:
+            if recipe and type(weight) is nn.Parameter and id(weight) in self._paths.matrices:
                 layers[id(weight), site.transposed] = Layer(member, recipe, reason)
         if not layers or not x.numel():
             return

@@ -78,7 +78,8 @@ class Trace:
         for index, key in enumerate(dict.fromkeys(piece.key for piece in self._pieces)):
             files[f"piece_{index}.py"] = listing(distinct[key].graph())
         sources = {
-            key: key[0].sources(key[1]) for key in {(launch.target, launch.spec): None for launch in launches}
+            key: key[0].sources(key[1]) if key[1].outputs else {}
+            for key in {(launch.target, launch.spec): None for launch in launches}
         }
         for generated in (*sources.values(), *(attention.sources() for attention in attentions)):
             files.update(generated)

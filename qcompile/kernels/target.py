@@ -44,6 +44,17 @@ class Target(Protocol):
     def pack(self, weights: Sequence[QuantizedWeight], scheme: Scheme) -> list[Tensor]:
         """Lays sibling weights out for the kernels: one copy for every M, input dtype and epilogue."""
 
+    def unpack(
+        self,
+        packed: Sequence[Tensor],
+        scheme: Scheme,
+        k: int,
+        widths: Sequence[int],
+        index: int,
+        rows: Tensor | range,
+    ) -> QuantizedWeight:
+        """Some rows of one sibling, exactly as they went into `pack`. A range starts at a multiple of 64."""
+
     def packed_names(self, spec: GemmSpec) -> list[str]:
         """Of those tensors. On a GPU, `column_scale` and `input_scale` are for producers to read too."""
 

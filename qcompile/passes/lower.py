@@ -3,34 +3,42 @@
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
+import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
 from qcompile import ir, numerics
 from qcompile._torch import dynamo
 from qcompile.attention import attend
-from qcompile.gemm import qlinear, spec_for
+from qcompile.gemm import GemmSpec, qlinear, spec_for
 from qcompile.ir import Launch
+from qcompile.kernels import target_for
 from qcompile.kernels.target import AttentionKernel, Target
+from qcompile.schemes import InputFormat, Scheme, WeightFormat
+from qcompile.weights.packing import Pack
 
 _PACKED_AS = {numerics.column_scale_of: "column_scale", numerics.given_input_scale: "input_scale"}
 """What the producer of a launch's input may ask of its weights."""
 
 
-def find_launches(graph: Graph, target_for: Callable[[Any], Target]) -> dict[Node, Launch]:
+def find_launches(graph: Graph, targets: Callable[[Any], Target]) -> dict[Node, Launch]:
     positions = {node: index for index, node in enumerate(graph.find_nodes(op="placeholder"))}
     launches = {}
     for node in graph.nodes:
-        if node.target is qlinear:
-            weights, transposed, *_ = node.args[1].args
+        if node.target in (qlinear, numerics.look_up):
+            source = _weights_of(node)
+            weights, transposed, *_ = source.args
+            recipe, table = source.meta["recipe"], ir.value(weights[0])
+            # A lookup is a GEMM with no outputs: all that it needs is the pack.
+            of_lookup = GemmSpec(recipe.scheme, table.shape[1], (len(table),), table.dtype, (), ())
             launches[node] = Launch(
-                spec_for(node.args[3]),
-                node.args[1].meta["recipe"],
-                target_for(ir.value(weights[0]).device),
-                rows=node.meta["rows"],
+                spec_for(node.args[3]) if node.target is qlinear else of_lookup,
+                recipe,
+                targets(table.device),
+                rows=node.meta.get("rows"),
                 positions=tuple(positions[weight] for weight in weights),
                 transposed=tuple(transposed),
-                source_lines=node.args[1].meta["source_lines"],
+                source_lines=source.meta["source_lines"],
             )
     return launches
 
@@ -52,15 +60,15 @@ def lower(graph: Graph, launches: dict[Node, Launch], packed: Sequence[Sequence[
         ]
     replaced = []
     for index, ((node, launch), own) in enumerate(zip(launches.items(), placeholders, strict=True)):
-        x, weights, operands, _ = cast(Any, node.args)
+        weights = _weights_of(node)
         with graph.inserting_before(node):
-            call = launch.target.emit(graph, x, own, list(operands), launch.spec)
-        call.meta.update(node.meta, launch=index)
+            call = _emit(node, launch, own)
+        call.meta.update(node.meta | ({"launch": index} if launch.spec.outputs else {}))
         node.replace_all_uses_with(call)
-        for reader in (user for user in weights.users if user is not node):
+        for reader in (user for user in weights.users if user.target in _PACKED_AS):
             name = _PACKED_AS[reader.target]
             reader.replace_all_uses_with(own[launch.target.packed_names(launch.spec).index(name)])
-        replaced += [weights, *weights.users, *(inputs[position] for position in launch.positions)]
+        replaced += [node, weights, *weights.users, *(inputs[position] for position in launch.positions)]
     for node, kernel in find_attentions(graph).items():
         with graph.inserting_before(node):
             call = kernel.emit(graph, list(cast(Any, node.args[0])))
@@ -70,3 +78,45 @@ def lower(graph: Graph, launches: dict[Node, Launch], packed: Sequence[Sequence[
     ir.erase_unused(graph, replaced)
     remaining = set(graph.find_nodes(op="placeholder"))
     return [position for position, node in enumerate(inputs) if node in remaining]
+
+
+def _weights_of(node: Any) -> Any:
+    return node.args[1] if node.target is qlinear else node.args[0].args[0]
+
+
+def _emit(node: Any, launch: Launch, packed: list[Node]) -> Node:
+    graph, spec = node.graph, launch.spec
+    if node.target is numerics.look_up:
+        is_emulated = launch.target.is_gpu and ir.value(node).device.type == "cpu"
+        return ir.call(
+            graph,
+            look_up,
+            packed,
+            node.args[1],
+            spec.scheme.weights,
+            spec.scheme.inputs,
+            spec.k,
+            spec.widths[0],
+            spec.input_dtype,
+            launch.target.name if is_emulated else None,
+        )
+    x, _, operands, _ = node.args
+    if spec.scheme.weights.permuted:
+        x, packed = ir.call(graph, torch.index_select, x, 1, packed[-1]), packed[:-1]
+    return launch.target.emit(graph, x, packed, list(operands), spec)
+
+
+def look_up(
+    packed: list[Tensor],
+    ids: Tensor,
+    format: WeightFormat,
+    inputs: InputFormat | None,
+    k: int,
+    n: int,
+    dtype: torch.dtype,
+    emulate: str | None,
+) -> Tensor:
+    """Inductor traces through this."""
+    return Pack(packed, Scheme(format, inputs), target_for(ids.device, emulate), k, (n,)).look_up(
+        0, ids, dtype
+    )

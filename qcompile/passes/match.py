@@ -1,20 +1,22 @@
-"""Finds the products against a weight, and what the graph says about each."""
+"""Finds the products against a weight and the lookups in a released one, and what the graph says about each."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.fx import Graph, Node
 
 from qcompile import ir
-from qcompile._torch import dynamo
+from qcompile._torch import dynamo, subclasses
 from qcompile.gemm import FLOAT_DTYPES
-from qcompile.patterns import match_product
+from qcompile.patterns import match_lookup, match_product
 from qcompile.patterns.chain import operand_kind
+from qcompile.weights.released import Released
 
 
-def match(graph: Graph, inputs: Sequence[Any]) -> dict[Node, ir.Site]:
-    """Changes no node."""
+def match(graph: Graph, inputs: Sequence[Any], device: torch.device | None = None) -> dict[Node, ir.Site]:
+    """Changes no node. `device` is where weights on the meta device will be."""
     positions = {node: index for index, node in enumerate(graph.find_nodes(op="placeholder"))}
     written = ir.written_storages(graph.nodes)
     sites = {}
@@ -32,24 +34,33 @@ def match(graph: Graph, inputs: Sequence[Any]) -> dict[Node, ir.Site]:
                 transposed=product.transposed,
                 is_last=node not in feeds_a_product,
                 is_embedded=any(ir.op_name(user) == "embedding" for user in product.weight.users),
-                obstacle=_obstacle(node, product, weight, written),
+                obstacle=_obstacle(
+                    node, product, weight, device if device and weight.is_meta else weight.device, written
+                ),
+            )
+        elif (lookup := match_lookup(node)) and isinstance(
+            weight := inputs[positions[lookup.table]], Released
+        ):
+            n, k = weight.shape
+            sites[node] = ir.Site(
+                positions[lookup.table], dynamo.source_path(lookup.table), n, k, False, False, True, None
             )
         if node in sites or node in feeds_a_product:
             feeds_a_product.update(node.all_input_nodes)
     return dict(reversed(sites.items()))
 
 
-def _obstacle(node: Node, product: ir.Product, weight: Tensor, written: set[int]) -> str | None:
+def _obstacle(
+    node: Node, product: ir.Product, weight: Tensor, device: torch.device, written: set[int]
+) -> str | None:
     x, result = ir.value(product.x), ir.value(node)
-    if type(weight) is not nn.Parameter:
-        return f"the weight is a {type(weight).__name__}, not a plain parameter"
     if not dynamo.is_plain_tensor(x):
         return "its input is a sparse, nested or subclassed tensor"
-    if weight.device.type not in ("cpu", "cuda"):
-        return f"there are no kernels for {weight.device.type} tensors"
+    if device.type not in ("cpu", "cuda"):
+        return f"there are no kernels for {device.type} tensors"
     if unsupported := {weight.dtype, x.dtype, result.dtype} - FLOAT_DTYPES.keys():
         return f"there are no kernels for {unsupported.pop()}"
-    if weight.numel() == 0:
+    if subclasses.local(weight).numel() == 0:
         return "the weight is empty"
     if not all(isinstance(size, int) for size in ir.value(product.weight).shape):
         return "the weight's shape is dynamic"

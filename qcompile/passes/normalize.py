@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 
 from qcompile import ir
 from qcompile._torch import dynamo
+from qcompile.passes.localize import localize
 from qcompile.patterns.activations import POINTWISE
 
 _CASTS = ("to", "type", "type_as", "float", "half", "bfloat16")
@@ -35,6 +36,7 @@ def normalize(graph: Graph) -> None:
             graph.erase_node(node)
         elif _is_cast(node):
             node.target, node.args, node.kwargs = "to", (node.args[0], ir.value(node).dtype), {}
+    localize(graph)
     _remove_private_writes(graph)
 
 

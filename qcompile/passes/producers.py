@@ -23,6 +23,8 @@ def fuse_producers(graph: Graph, target_for: Callable[[torch.device], Target]) -
     unused: list[Node] = []
     for node in graph.find_nodes(op="call_function", target=qlinear):
         spec, weights = _spec(node), cast(Any, node.args[1])
+        if spec.scheme.weights.permuted:
+            continue  # its input is gathered first
         is_gpu = target_for(ir.value(weights.args[0][0]).device).is_gpu
         *views, made = _back_through_views(node)
 

@@ -8,25 +8,44 @@ from torch.fx import Graph, Node
 from qcompile import ir, numerics
 from qcompile._torch import dynamo
 from qcompile.passes.siblings import sibling_groups
-from qcompile.patterns import match_product
+from qcompile.patterns import match_lookup, match_product
 from qcompile.schemes import InputFormat, Recipe
 from qcompile.weights.logical import quantize_weights
 
 
-def insert_quantize_dequantize(graph: Graph, recipes: Mapping[Node, Recipe]) -> None:
+def families(graph: Graph, recipes: Mapping[Node, Recipe]) -> list[dict[Node, ir.Product]]:
+    """The products whose weights are quantized and packed together."""
     # A centred weight has column scales of its own, which go into the input.
     kinds = {node: node if recipe.scheme.weights.centred else recipe for node, recipe in recipes.items()}
+    return sibling_groups(graph, {node: kind for node, kind in kinds.items() if not match_lookup(node)})
+
+
+def insert_quantize_dequantize(graph: Graph, recipes: Mapping[Node, Recipe]) -> None:
     replaced = []
-    for siblings in sibling_groups(graph, kinds):
-        first, products = next(iter(siblings)), siblings.values()
-        matrices, transposed = [p.weight for p in products], [p.transposed for p in products]
-        recipe = recipes[first]
-        with graph.inserting_before(first):
-            weights = ir.call(graph, quantize_weights, matrices, transposed, *recipe.scheme, recipe.algorithm)
-        weights.meta.update(recipe=recipe, source_lines=tuple(map(dynamo.source_line, siblings)))
+    for siblings in families(graph, recipes):
+        recipe, products = recipes[next(iter(siblings))], siblings.values()
+        weights = _weights(
+            list(siblings), [p.weight for p in products], [p.transposed for p in products], recipe
+        )
         for index, node in enumerate(siblings):
             replaced += _replace(node, weights, index, recipe.scheme.inputs)
+    for node, recipe in recipes.items():
+        if lookup := match_lookup(node):
+            weights = _weights([node], [lookup.table], [False], recipe)
+            with graph.inserting_before(node):
+                table = ir.call(graph, operator.getitem, weights, 0)
+                rows = ir.call(graph, numerics.look_up, table, lookup.ids, ir.value(node).dtype)
+            node.replace_all_uses_with(ir.take_over(rows, node))
+            replaced.append(node)
     ir.erase_unused(graph, replaced)
+
+
+def _weights(readers: list[Node], matrices: list[Node], transposed: list[bool], recipe: Recipe) -> Node:
+    graph = readers[0].graph
+    with graph.inserting_before(readers[0]):
+        weights = ir.call(graph, quantize_weights, matrices, transposed, *recipe.scheme, recipe.algorithm)
+    weights.meta.update(recipe=recipe, source_lines=tuple(map(dynamo.source_line, readers)))
+    return weights
 
 
 def _replace(node: Node, weights: Node, index: int, inputs: InputFormat | None) -> list[Node]:

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from qcompile import numerics
 from qcompile.numerics import QuantizedWeight
-from qcompile.schemes import HEAD, Recipe
+from qcompile.weights.records import Record
 
 
 class Codes:
@@ -20,8 +20,7 @@ class Codes:
     def __init__(self, weight: Tensor, quantized: QuantizedWeight) -> None:
         self._fingerprint, self._k = _fingerprint(weight), quantized.codes.shape[1]
         if quantized.format.bits == 4:
-            low, high = numerics.grouped(quantized.codes, 2).unbind(-1)
-            quantized = quantized._replace(codes=low | high << 4)
+            quantized = quantized._replace(codes=numerics.to_nibbles(quantized.codes))
         self._kept = quantized.to(torch.device("cpu"))
 
     @property
@@ -34,27 +33,14 @@ class Codes:
     def on(self, device: torch.device) -> QuantizedWeight:
         kept = self._kept.to(device)
         if kept.format.bits == 4:
-            codes = torch.stack([kept.codes & 15, kept.codes >> 4], -1).flatten(1)[:, : self._k]
-            return kept._replace(codes=codes.contiguous())
+            return kept._replace(codes=numerics.from_nibbles(kept.codes)[:, : self._k].contiguous())
         return kept
 
 
-@dataclass(frozen=True, eq=False)
-class Calibration:
-    recipe: Recipe | None
-    """None if the options excluded the layer."""
-    reason: str | None
-    error: float | None = None
-    """Of the layer's output, relative to its RMS, on a sample of the calibration's rows."""
+class Calibration(NamedTuple):
+    record: Record
     codes: Codes | None = None
     """If they cannot be had from the weights alone."""
-    cohort: object = None
-    """Shared by the layers that were quantized as siblings."""
-
-    @property
-    def was_chosen(self) -> bool:
-        """By the options, and not by the safeguard for heads."""
-        return self.recipe != Recipe(HEAD)
 
 
 ByOrientation = Mapping[bool, Calibration]
@@ -80,16 +66,18 @@ def follow_replaced_parameters() -> None:
     """A new parameter inherits the calibration of its place, so that other values cannot go unnoticed."""
     for module, places in list(_by_module.items()):
         for name, calibrations in places.items():
-            if isinstance(weight := getattr(module, name, None), nn.Parameter):
+            if type(weight := getattr(module, name, None)) is nn.Parameter:
                 _by_weight.setdefault(weight, calibrations)
 
 
-def of(weight: Tensor, transposed: bool) -> Calibration | None:
-    return _by_weight.get(weight, {}).get(transposed)
+def of(weight: Tensor, transposed: bool) -> Record | None:
+    calibration = _by_weight.get(weight, {}).get(transposed)
+    return calibration and calibration.record
 
 
-def all_of(weight: Tensor) -> list[Calibration]:
-    return list(_by_weight.get(weight, {}).values())
+def codes_of(weight: Tensor, transposed: bool) -> Codes | None:
+    calibration = _by_weight.get(weight, {}).get(transposed)
+    return calibration and calibration.codes
 
 
 def _fingerprint(weight: Tensor) -> tuple[torch.Size, int]:

@@ -18,11 +18,13 @@ WAVE_WEIGHTS = 1 << 25
 
 class Job(NamedTuple):
     run: Callable[[], None]
-    weights: Sequence[Tensor]
+    size: int
+    """How many weights it works on."""
+    is_on_cpu: bool
 
-    @property
-    def size(self) -> int:
-        return sum(weight.numel() for weight in self.weights)
+    @classmethod
+    def on(cls, run: Callable[[], None], weights: Sequence[Tensor]) -> "Job":
+        return cls(run, sum(map(Tensor.numel, weights)), weights[0].is_cpu)
 
 
 def run_all(jobs: Sequence[Job]) -> None:
@@ -46,7 +48,7 @@ def _completed_sizes(jobs: Sequence[Job]) -> Iterator[int]:
     with ThreadPoolExecutor(torch.get_num_threads(), initializer=_torch.use_one_core_in_this_thread) as pool:
         for wave in _waves(jobs):
             # On a GPU the work has to stay in this thread's stream.
-            if wave[0].size > WAVE_WEIGHTS or any(job.weights[0].device.type != "cpu" for job in wave):
+            if wave[0].size > WAVE_WEIGHTS or not all(job.is_on_cpu for job in wave):
                 yield from map(_run, wave)
             else:
                 yield from pool.map(_run, wave)

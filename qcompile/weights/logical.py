@@ -1,4 +1,4 @@
-"""The logical weights of a group of siblings: worked out now, or as calibration left them."""
+"""The logical weights of a group of siblings: worked out now, or as they were left."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,9 +6,11 @@ from typing import NamedTuple
 from torch import Tensor
 
 from qcompile import algorithms
+from qcompile._torch import subclasses
 from qcompile.numerics import QuantizedWeight
 from qcompile.schemes import InputFormat, Recipe, Scheme, WeightFormat
-from qcompile.weights import calibrations
+from qcompile.weights import calibrations, kinds, records, torchao
+from qcompile.weights.calibrations import Codes
 
 
 class Member(NamedTuple):
@@ -19,7 +21,8 @@ class Member(NamedTuple):
     @property
     def matrix(self) -> Tensor:
         """As [N, K]."""
-        return self.weight.detach().t() if self.transposed else self.weight.detach()
+        values = subclasses.local(self.weight).detach()
+        return values.t() if self.transposed else values
 
 
 def quantize_weights(
@@ -35,24 +38,36 @@ def quantize_weights(
 
 
 def quantize(members: Sequence[Member], recipe: Recipe) -> list[QuantizedWeight]:
+    if not kinds.has_floats(members[0].weight):
+        return [_as_it_stands(member, recipe) for member in members]
     if algorithms.needs_calibration(recipe):
-        return [_calibrated(member) for member in members]
+        return [calibrated(member).on(member.weight.device) for member in members]
     return checked(members, algorithms.quantize([member.matrix for member in members], recipe))
 
 
 def checked(members: Sequence[Member], quantized: list[QuantizedWeight]) -> list[QuantizedWeight]:
-    """Any NaN or infinity ends up in a scale, though by way of the column scales in a sibling's too."""
-    if all(weight.scale.isfinite().all() for weight in quantized):
-        return quantized
-    path = next((member for member in members if not member.weight.isfinite().all()), members[0]).path
-    raise ValueError(f"The weight of {path!r} holds NaN or infinity; mend it, or exclude the layer.")
+    return records.checked([m.path for m in members], [m.matrix for m in members], quantized)
 
 
-def _calibrated(member: Member) -> QuantizedWeight:
-    calibration = calibrations.of(member.weight, member.transposed)
-    if not (calibration and calibration.codes and calibration.codes.are_for(member.weight)):
+def calibrated(member: Member) -> Codes:
+    weight = subclasses.local(member.weight)
+    codes = calibrations.codes_of(weight, member.transposed)
+    if not (codes and codes.are_for(weight)):
         raise ValueError(
             f"The weight of {member.path!r} has changed since it was calibrated; call qcompile.calibrate "
             "again, after any loading or change of dtype."
         )
-    return calibration.codes.on(member.weight.device)
+    return codes
+
+
+def _as_it_stands(member: Member, recipe: Recipe) -> QuantizedWeight:
+    if held := kinds.held_by(member.weight):
+        return held.logical()
+    weight, _ = torchao.read(type(member.weight).__name__, member.weight)
+    record = kinds.record_of(member.weight, member.transposed)
+    if record is None or (weight.format, records.cohort_of(weight)) != (recipe.scheme.weights, record.cohort):
+        raise ValueError(
+            f"The tensors within the weight of {member.path!r} were overwritten with another format or other "
+            "scales for the input; load those with assign=True."
+        )
+    return weight

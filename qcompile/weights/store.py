@@ -1,22 +1,25 @@
 """The one packed copy of each group of sibling weights."""
 
-import threading
 import weakref
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from qcompile._torch import dynamo
+from qcompile.kernels import target_for
 from qcompile.kernels.target import Target
 from qcompile.schemes import Recipe
-from qcompile.weights import calibrations, logical, watch
+from qcompile.weights import held, kinds, logical, watch
+from qcompile.weights.held import Place
 from qcompile.weights.jobs import Job, run_all
 from qcompile.weights.logical import Member
+from qcompile.weights.packing import Pack
 
-lock = threading.RLock()
+lock = held.lock
 """Held while weights are checked in depth or packed. The usual call does not take it."""
 
 
@@ -29,8 +32,8 @@ class Request(NamedTuple):
 
     @property
     def key(self) -> Hashable:
-        weights = tuple((id(member.weight), member.transposed) for member in self.members)
-        return weights, self.recipe, self.target.name, self.members[0].weight.device
+        weights = tuple((id(kinds.anchor(member.weight)), member.transposed) for member in self.members)
+        return weights, self.recipe._replace(cohort=None), self.target.name, self.members[0].weight.device
 
 
 class _Entry:
@@ -38,54 +41,83 @@ class _Entry:
 
     def __init__(self, request: Request, versions: Sequence[Hashable], holders: set[int]) -> None:
         self.members = [
-            (path, weakref.ref(weight), transposed) for path, weight, transposed in request.members
+            (path, id(kinds.anchor(weight)), transposed) for path, weight, transposed in request.members
         ]
         self.recipe, self.target = request.recipe, request.target
         self.versions, self.holders = versions, holders
-        self.tensors: list[Tensor] = []
-        owners = [owner for _, weight, _ in request.members for owner in (weight, weight.untyped_storage())]
+        self.pack: Pack | None = None
+        weights = [member.weight for member in request.members]
+        owners = [
+            *map(kinds.anchor, weights),
+            *(p.untyped_storage() for w in weights for p in kinds.parts(w)),
+        ]
         # A callback's argument becomes the default of `pop`.
         self._lifelines = [weakref.ref(owner, partial(_entries.pop, request.key)) for owner in owners]
-
-    def request(self) -> Request:
-        members = [
-            Member(path, weight, t)
-            for path, reference, t in self.members
-            if (weight := reference()) is not None
-        ]
-        return Request(members, self.recipe, self.target)
 
 
 _entries: dict[Hashable, _Entry] = {}
 
 
-def packed(requests: Sequence[Request], holder: int | None) -> list[list[Tensor]]:
+def packed(requests: Sequence[Request], holder: int | None) -> list[Pack]:
     """The packed forms of the weights as they are now. Each lives until they die or its holders `leave`."""
     with lock:
         entries, stale = [], {}
-        current = iter(watch.versions([member.weight for request in requests for member in request.members]))
+        watch.read([part for request in requests for m in request.members for part in kinds.parts(m.weight)])
         for request in requests:
-            versions = [(next(current), calibrations.of(m.weight, m.transposed)) for m in request.members]
+            versions = _versions(request, watch.version)
             entry = _entries.get(request.key)
             if entry is None or entry.versions != versions:
                 entry = _entries[request.key] = _Entry(request, versions, entry.holders if entry else set())
             if holder is not None:
                 entry.holders.add(holder)
             entries.append(entry)
-            if not entry.tensors:
+            if entry.pack is None:
                 stale[entry] = request
-        jobs = [
-            Job(partial(_fill, entry, request), [m.weight for m in request.members])
-            for entry, request in stale.items()
-        ]
-        run_all(jobs)
-        return [entry.tensors for entry in entries]
+        run_all(
+            [
+                Job.on(partial(_fill, entry, request), [m.weight for m in request.members])
+                for entry, request in stale.items()
+            ]
+        )
+        return [cast(Pack, entry.pack) for entry in entries]
+
+
+def current(request: Request) -> Pack | None:
+    """The packed form, if there is one that is known to be up to date. It reads no weight."""
+    entry = _entries.get(request.key)
+    return entry.pack if entry and entry.versions == _versions(request, watch.known_version) else None
+
+
+def _versions(request: Request, version: Callable[[Tensor], Hashable]) -> list[Hashable]:
+    return [
+        (kinds.record_of(weight, t), *map(version, kinds.parts(weight))) for _, weight, t in request.members
+    ]
+
+
+def keep_all_of(model: nn.Module) -> None:
+    """Until the weights die, whether or not a graph uses them."""
+    anchors = {id(kinds.anchor(weight)) for weight in model.parameters()}
+    for entry in list(_entries.values()):
+        if entry.members[0][1] in anchors:
+            entry.holders.add(0)
+
+
+def pack(request: Request) -> Pack:
+    """Anew, unless the weights are released and in that very form."""
+    members, (scheme, *_), target = request
+    released = [found for member in members if (found := kinds.held_by(member.weight))]
+    own = held.pack_of_all(released) if released else None
+    if own and (own.scheme, own.target.name) == (scheme, target.name):
+        return own
+    with torch.inference_mode(False), torch.no_grad():
+        new = Pack.of(logical.quantize(members, request.recipe), scheme, target)
+    if released and target.name == target_for(members[0].weight.device, None).name:
+        held.move_in(released, new)
+    return new
 
 
 def _fill(entry: _Entry, request: Request) -> None:
-    with torch.inference_mode(False), torch.no_grad():
-        weights = logical.quantize(request.members, request.recipe)
-        entry.tensors = request.target.pack(weights, request.recipe.scheme)
+    entry.pack = pack(request)
 
 
 def leave(holder: int) -> None:
@@ -100,23 +132,26 @@ def refresh(model: nn.Module) -> None:
 
     Only writes that bypass torch need this, such as those through a NumPy view or a raw pointer.
     """
-    weights = [weight for weight in dynamo.model_of(model).parameters() if type(weight) is nn.Parameter]
-    wanted = set(map(id, weights))
+    weights = {id(kinds.anchor(weight)): weight for weight in dynamo.model_of(model).parameters()}
     with lock:
-        for weight in weights:
-            watch.distrust(weight)
-        requests = [entry.request() for entry in list(_entries.values())]
-        packed(
-            [request for request in requests if any(id(m.weight) in wanted for m in request.members)], None
-        )
+        for part in (part for weight in weights.values() for part in kinds.parts(weight)):
+            watch.distrust(part)
+        requests = [
+            Request(
+                [Member(path, weights[anchor], t) for path, anchor, t in entry.members],
+                entry.recipe,
+                entry.target,
+            )
+            for entry in list(_entries.values())
+            if all(anchor in weights for _, anchor, _ in entry.members)
+        ]
+        packed(requests, None)
 
 
-def packed_bytes() -> dict[int, int]:
-    """By the identity of the float weight. Siblings divide their copy by their sizes."""
-    totals: dict[int, int] = {}
+def places() -> dict[int, set[Place]]:
+    """Where each weight is packed, by the identity of its anchor."""
+    found = defaultdict(set)
     for entry in list(_entries.values()):
-        weights = [member.weight for member in entry.request().members]
-        size, count = sum(tensor.nbytes for tensor in entry.tensors), sum(map(Tensor.numel, weights))
-        for weight in weights:
-            totals[id(weight)] = totals.get(id(weight), 0) + size * weight.numel() // count
-    return totals
+        for slot, (_, anchor, _) in enumerate(entry.members if entry.pack else ()):
+            found[anchor].add(Place(cast(Pack, entry.pack), slot))
+    return found

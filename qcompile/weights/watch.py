@@ -38,10 +38,10 @@ class Watch:
         self.forget()
 
 
-def versions(weights: Sequence[Tensor]) -> list[Hashable]:
-    """For each weight, a value that changes whenever it does. This also starts to watch them."""
+def read(weights: Sequence[Tensor]) -> None:
+    """Starts to watch the weights, and takes the checksum of those that may have changed."""
     watches = [_watch(weight) for weight in weights]
-    views = [(w.dtype, w.shape, w.stride(), w.storage_offset()) for w in weights]
+    views = list(map(_view, weights))
     unread = {
         (watch, view): w
         for watch, view, w in zip(watches, views, weights, strict=True)
@@ -56,7 +56,21 @@ def versions(weights: Sequence[Tensor]) -> list[Hashable]:
                 watch.checksums[view] = checksum
         for weight in unread.values():
             _torch.mark_copy_on_write(weight)
-    return [(watch, view, watch.checksums[view]) for watch, view in zip(watches, views, strict=True)]
+
+
+def version(weight: Tensor) -> Hashable:
+    """A value that changes whenever the weight does, as of the last `read`."""
+    watch = _watches.get(_torch.storage_id(weight))
+    return watch and (watch, _view(weight), watch.checksums.get(_view(weight)))
+
+
+def known_version(weight: Tensor) -> Hashable:
+    """None if the weight may have changed since then."""
+    return version(weight) if _torch.is_copy_on_write(weight) else None
+
+
+def _view(weight: Tensor) -> Hashable:
+    return weight.dtype, weight.shape, weight.stride(), weight.storage_offset()
 
 
 def begin(tensor: Tensor) -> bool:
@@ -66,7 +80,7 @@ def begin(tensor: Tensor) -> bool:
 
 
 def distrust(weight: Tensor) -> None:
-    """Makes the next `versions` read the weight again."""
+    """Makes the next `read` read the weight again."""
     if watch := _watches.get(_torch.storage_id(weight)):
         watch.forget()
 
@@ -96,23 +110,25 @@ class _Sample:
     """For memory that cannot be marked: the version counter, and a value from every row and every column."""
 
     def __init__(self, weight: Tensor) -> None:
-        rows, columns = weight.shape
+        rows = len(weight) if weight.dim() else 1
+        columns = weight.numel() // rows
         diagonal = torch.arange(max(rows, columns), device=weight.device)
         self._places = diagonal % rows * columns + diagonal % columns
-        self._values = weight.detach().take(self._places)
+        self._values = self._taken(weight)
         self._counter = _torch.version_counter(weight)
 
     def holds(self, weight: Tensor) -> bool:
-        return _torch.version_counter(weight) == self._counter and weight.take(self._places).equal(
-            self._values
-        )
+        return _torch.version_counter(weight) == self._counter and self._taken(weight).equal(self._values)
+
+    def _taken(self, weight: Tensor) -> Tensor:
+        return (weight.view(torch.uint8) if weight.itemsize == 1 else weight.detach()).take(self._places)
 
 
 def _watch(weight: Tensor) -> Watch:
     """The storage's watch, with all that it knew dropped if a write may have happened."""
     if not _torch.is_copy_on_write(weight):
         distrust(weight)
-        if not _torch.mark_copy_on_write(weight) and _maps_a_file(weight):
+        if not _torch.mark_copy_on_write(weight) and is_mapped(weight):
             _torch.move_to_own_memory(weight)
             _torch.mark_copy_on_write(weight)
     storage = _torch.storage_id(weight)
@@ -121,7 +137,7 @@ def _watch(weight: Tensor) -> Watch:
     return _watches[storage]
 
 
-def _maps_a_file(weight: Tensor) -> bool:
+def is_mapped(weight: Tensor) -> bool:
     """Whether the weight lies in a private file mapping, as those from safetensors do.
 
     Nobody else can write to that, so a copy serves as well. NumPy's and shared memory must stay in place.
@@ -141,5 +157,5 @@ def _maps_a_file(weight: Tensor) -> bool:
 def _checksum(weight: Tensor) -> Hashable:
     if weight.device.type != "cpu":
         return object()  # repacking on a GPU is faster than bringing the weight here
-    dense = (weight.t() if weight.t().is_contiguous() else weight).detach().contiguous()
+    dense = (weight.t() if weight.dim() == 2 and weight.t().is_contiguous() else weight).detach().contiguous()
     return zlib.crc32((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()))

@@ -25,7 +25,7 @@ def rows(count=512):
 
 def logical(model):
     """Each calibrated matrix as its codes stand for it."""
-    found = {name: calibrations.all_of(weight) for name, weight in model.named_parameters()}
+    found = {name: list(calibrations._by_weight.get(weight, {}).values()) for name, weight in model.named_parameters()}
     cpu = torch.device("cpu")
     return {n: numerics.dequantize_weight(c[0].codes.on(cpu)) for n, c in found.items() if c and c[0].codes}
 
@@ -226,7 +226,7 @@ def test_a_weight_in_two_groups_and_two_orientations():
 
     model, x = Layers(forward), rows(64)
     options = qcompile.calibrate(model, [rows()], {"algorithm": "awq"})
-    assert len(calibrations.all_of(model.a.weight)) == 2
+    assert len({calibrations.of(model.a.weight, t) for t in (False, True)} - {None}) == 2
     for actual, exact in zip(compiled(model, **options)(x), model(x), strict=True):
         assert 0 < (actual - exact).norm() < 0.03 * exact.norm()
 

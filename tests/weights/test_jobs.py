@@ -19,14 +19,14 @@ def test_progress_shows_on_a_terminal_after_a_while(terminal, patience, shown, m
     monkeypatch.setattr(sys, "stderr", screen)
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(jobs, "PATIENCE_SECONDS", patience)
-    jobs.run_all([jobs.Job(lambda: done.append(1), [torch.empty(5)])] * 3)
+    jobs.run_all([jobs.Job.on(lambda: done.append(1), [torch.empty(5)])] * 3)
     assert len(done) == 3 and ("packing" in screen.getvalue()) == shown
 
 
 def test_small_jobs_run_side_by_side_and_leave_the_thread_count_alone():
     threads, counts = torch.get_num_threads(), []
     together = threading.Barrier(threads, timeout=60)
-    job = jobs.Job(lambda: (together.wait(), counts.append(torch.get_num_threads())), [torch.empty(5)])
+    job = jobs.Job.on(lambda: (together.wait(), counts.append(torch.get_num_threads())), [torch.empty(5)])
     jobs.run_all([job] * threads)
     assert counts == [1] * threads and torch.get_num_threads() == threads
 

@@ -188,7 +188,7 @@ def test_refresh_catches_a_write_from_outside_torch(work):
 def test_packed_weights_are_freed(ending):
     model, others = SwiGLU(), set(store._entries)
     compiled(model)(torch.randn(3, WIDTH))
-    alive = [weakref.ref(store._entries[key].tensors[0]) for key in store._entries.keys() - others]
+    alive = [weakref.ref(store._entries[key].pack.tensors[0]) for key in store._entries.keys() - others]
     assert len(alive) == 2
     if ending == "model dies":
         alive.append(weakref.ref(model.up.weight))

@@ -13,7 +13,7 @@ from qcompile.gemm import GemmSpec
 from qcompile.kernels.cpp import launch, source
 from qcompile.kernels.cpp.attention import CppAttention
 from qcompile.kernels.cpp.isa import Isa
-from qcompile.kernels.cpp.pack import pack
+from qcompile.kernels.cpp.pack import pack, unpack
 from qcompile.numerics import QuantizedWeight
 from qcompile.schemes import Scheme
 
@@ -30,6 +30,17 @@ class CppTarget:
 
     def pack(self, weights: Sequence[QuantizedWeight], scheme: Scheme) -> list[Tensor]:
         return [pack(weights, scheme, self.isa)]
+
+    def unpack(
+        self,
+        packed: Sequence[Tensor],
+        scheme: Scheme,
+        k: int,
+        widths: Sequence[int],
+        index: int,
+        rows: Tensor | range,
+    ) -> QuantizedWeight:
+        return unpack(packed[0], scheme, self.isa, k, widths[:index], rows, widths[index])
 
     def packed_names(self, spec: GemmSpec) -> list[str]:
         return ["packed"]

@@ -2,7 +2,7 @@
 
 It starts with what the input needs, in fp32: the column scales, the mean row and the static scale, as far as
 there are any. Then each weight is cut into strips of `STRIP` outputs. For each group along K a strip holds a
-header and the codes. The header has the scales (bf16, or fp32 if there is only one group), and then the zero
+header and the codes. The header has the scales (bf16, or fp32 if they are wide or there is one group), and then the zero
 points or the bf16 offsets. A nest has one header: its unit, and a byte for each group, with the multiple less
 one in the high nibble and the zero point in the low.
 
@@ -12,6 +12,7 @@ ever sums across lanes.
 """
 
 from collections.abc import Sequence
+from functools import reduce
 from itertools import chain
 from typing import NamedTuple
 
@@ -76,6 +77,12 @@ def pack(weights: Sequence[QuantizedWeight], scheme: Scheme, isa: Isa) -> Tensor
     return packed
 
 
+def _field_bytes(format: WeightFormat) -> tuple[int, int]:
+    """What each output has in a header: its scale, and the rest."""
+    rest = 4 if format.nested else 2 if format.offsets else int(format.has_zero_points)
+    return 2 if format.group_length and not format.wide_scales else 4, rest
+
+
 def _strips(weight: QuantizedWeight, rows: slice, depth: int) -> Tensor:
     """Those rows of the weight as [strip, byte]."""
     format, k = weight.format, weight.codes.shape[1]
@@ -98,7 +105,8 @@ def _strips(weight: QuantizedWeight, rows: slice, depth: int) -> Tensor:
         entries = grouped(weight.multiple[rows] - 1 << 4 | weight.zero_point[rows], groups)
         scale, rest = (scale / weight.multiple[rows])[:, ::groups], [entries.view(torch.int32)[..., 0]]
     fields = [
-        as_bytes(by_strip(table)) for table in (scale.bfloat16() if format.group_length else scale, *rest)
+        as_bytes(by_strip(table))
+        for table in (scale.bfloat16() if _field_bytes(format)[0] == 2 else scale, *rest)
     ]
 
     # Moving `depth` codes as one wider integer makes the transpose that many times cheaper.
@@ -113,3 +121,67 @@ def _strips(weight: QuantizedWeight, rows: slice, depth: int) -> Tensor:
     strips = torch.cat(fields, dim=2).flatten(1)
     past_the_end = (-padded_k % group) * STRIP * format.bits // 8
     return strips[:, : strips.shape[1] - past_the_end]
+
+
+def unpack(
+    packed: Tensor, scheme: Scheme, isa: Isa, k: int, before: Sequence[int], rows: Tensor | range, n: int
+) -> QuantizedWeight:
+    """Those rows of the weight [n, k] whose earlier siblings have the widths `before`."""
+    (format, inputs), depth = scheme, layout_for(scheme, isa).dot.packed_depth
+    padded_k = k + -k % CHUNK
+    lengths = {"column_scale": k * (format.column_scaled or format.centred), "mean": k * format.centred}
+    vectors, start = {}, 0
+    for name, length in {**lengths, "input_scale": int(bool(inputs and inputs.is_static))}.items():
+        if length:
+            vectors[name] = _floats(packed[start : start + 4 * length].view(-1, 4))
+            start += 4 * (length + -length % CHUNK)
+
+    group, (scale_bytes, rest_bytes) = header_interval(format) or padded_k, _field_bytes(format)
+    header = STRIP * (scale_bytes + rest_bytes)
+    group_bytes, whole = header + group * STRIP * format.bits // 8, padded_k // group
+    strip_bytes = header * -(-padded_k // group) + padded_k * STRIP * format.bits // 8
+    start += strip_bytes * sum(-(-width // STRIP) for width in before)
+    strips = packed[start : start + strip_bytes * -(-n // STRIP)].view(-1, strip_bytes)
+    parts = [strips[:, : whole * group_bytes].unflatten(1, (whole, group_bytes))] * bool(whole)
+    parts += [strips[:, None, whole * group_bytes :]] * bool(padded_k % group)
+
+    def field(first: int, end: int | None, width: int) -> Tensor:
+        """The same bytes of every group, as [row, step, width]."""
+        found = []
+        for part in parts:
+            by_output = part[..., first:end].unflatten(2, (-1, STRIP, width)).permute(0, 3, 1, 2, 4)
+            if isinstance(rows, range):
+                chosen = by_output[rows.start // STRIP : -(-rows.stop // STRIP)].flatten(0, 1)[: len(rows)]
+            else:
+                chosen = by_output[rows // STRIP, rows % STRIP]
+            found.append(chosen.flatten(1, 2))
+        return torch.cat(found, 1)
+
+    codes = field(header, None, depth)
+    codes = torch.stack([codes & 15, codes >> 4], 2) if format.bits == 4 else codes
+    codes = codes.flatten(1)[:, :k].contiguous()
+    scale = _floats(field(0, STRIP * scale_bytes, scale_bytes))
+    tables = {"scale": scale, "zero_point": torch.full_like(scale, format.middle_code, dtype=torch.uint8)}
+    rest = field(STRIP * scale_bytes, header, rest_bytes) if rest_bytes else scale
+    if format.nested:
+        entries, groups = rest.flatten(1), -(-k // NESTED_GROUP)
+        multiple = (entries >> 4) + 1
+        tables = {
+            "scale": scale.repeat_interleave(NEST // NESTED_GROUP, 1) * multiple,
+            "zero_point": entries & 15,
+            "multiple": multiple,
+        }
+        tables = {name: table[:, :groups] for name, table in tables.items()}
+    elif format.offsets:
+        tables["offset"] = _floats(rest)
+    elif format.has_zero_points:
+        tables["zero_point"] = rest[..., 0]
+    if format.dtype == "fp8":
+        codes, tables["scale"] = codes.view(torch.float8_e4m3fn), scale / _FP8_AS_FLOAT16
+    return QuantizedWeight(format, codes, **tables, **vectors)
+
+
+def _floats(bytes: Tensor) -> Tensor:
+    """From the two bytes of a bf16 or the four of an fp32. Inductor cannot fuse a view of another width."""
+    shifted = [byte.int() << 8 * place for place, byte in enumerate(bytes.unbind(-1), 4 - bytes.shape[-1])]
+    return reduce(torch.bitwise_or, shifted).view(torch.float32)

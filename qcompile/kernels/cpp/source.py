@@ -104,6 +104,7 @@ def constants(scheme: Scheme, isa: Isa, layout: Layout) -> dict[str, bool | int 
         "MIDDLE_CODE": weights.middle_code,
         "ZERO_POINTS": weights.has_zero_points,
         "NESTED": weights.nested,
+        "FLOAT_SCALES": weights.wide_scales or not weights.group_length,
         "OFFSETS": weights.offsets,
         "COLUMN_SCALED": weights.column_scaled or weights.centred,
         "CENTRED": weights.centred,

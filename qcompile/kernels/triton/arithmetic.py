@@ -82,7 +82,10 @@ class Arithmetic:
         The tensor cores then run through all of K without stopping for a group's sum to be scaled.
         """
         weights, inputs = self.spec.scheme
-        return weights.bits == 4 and bool(weights.group_length) and not inputs and self.terms == 1
+        scales_fit = bool(weights.group_length) and not (
+            weights.wide_scales and self.spec.input_dtype == torch.bfloat16
+        )
+        return weights.bits == 4 and scales_fit and not inputs and self.terms == 1
 
     @property
     def depth(self) -> int:

@@ -17,7 +17,7 @@ from qcompile import epilogue
 from qcompile.gemm import WIDEST_NORM
 from qcompile.kernels.triton import ptx
 from qcompile.kernels.triton.arithmetic import Arithmetic
-from qcompile.kernels.triton.layout import BLOCK_K, ceil_div, round_up
+from qcompile.kernels.triton.layout import BLOCK_K, ceil_div, round_up, scale_mask
 from qcompile.kernels.triton.tiles import Family, Tile, column_tiles
 from qcompile.numerics import SMALLEST_SCALE
 
@@ -28,7 +28,9 @@ TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
     keep_trailing_newline=True,
 )
-TEMPLATES.globals.update(BLOCK_K=BLOCK_K, SMALLEST_SCALE=SMALLEST_SCALE, ceil_div=ceil_div)
+TEMPLATES.globals.update(
+    BLOCK_K=BLOCK_K, SMALLEST_SCALE=SMALLEST_SCALE, ceil_div=ceil_div, scale_mask=scale_mask
+)
 TEMPLATES.filters["tl"] = {
     torch.float32: "tl.float32",
     torch.bfloat16: "tl.bfloat16",

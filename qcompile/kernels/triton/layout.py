@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qcompile.kernels.triton.devices import Gpu
 from qcompile.numerics import QuantizedWeight, given_input_scale
-from qcompile.schemes import Scheme
+from qcompile.schemes import Scheme, WeightFormat
 
 BLOCK_K = 128
 """The K values that one turn of a main loop takes. K is padded to a multiple."""
@@ -33,7 +33,8 @@ class Layout:
     - `codes` [slabs, rows, row_length]. Codes that the tensor cores read as they are stay bytes, in the
       order of K. The others are int32 words in fragment order: see `_in_fragment_order`.
     - `groups` [groups, rows], int32: a bf16 scale in the upper half and the zero point in the lowest byte,
-      or else a bf16 offset in the lower half.
+      or else a bf16 offset in the lower half. The byte between belongs to a wide scale, or has a nested
+      group's multiple. That is only for `unpack`, as is a last row with the fp32 scale of an ungrouped format.
     - `channel_scale` [rows], fp32: the rest of the scale. For grouped formats it is the power of two that
       puts the row's largest group scale in [1, 2), where fp16 neither overflows nor runs out of bits.
     - `column_scale` and `mean` [padded_k], fp32, for the formats that have them.
@@ -119,6 +120,7 @@ class Layout:
 def pack(weights: Sequence[QuantizedWeight], scheme: Scheme, gpu: Gpu) -> list[Tensor]:
     layout = Layout(scheme, weights[0].codes.shape[1], tuple(len(weight.codes) for weight in weights), gpu)
     group_count = ceil_div(layout.padded_k, scheme.weights.group_length or layout.padded_k)
+    group_count += not scheme.weights.group_length
     shapes = {
         "codes": (layout.slabs, layout.rows, layout.row_length),
         "groups": (group_count, layout.rows),
@@ -146,6 +148,49 @@ def pack(weights: Sequence[QuantizedWeight], scheme: Scheme, gpu: Gpu) -> list[T
     return list(packed.values())
 
 
+def unpack(tensors: Sequence[Tensor], layout: Layout, index: int, rows: Tensor | range) -> QuantizedWeight:
+    (format, inputs), k, packed = layout.scheme, layout.k, dict(zip(layout.dtypes, tensors, strict=True))
+    own = slice(layout.starts[index], layout.starts[index] + layout.widths[index])
+    chosen = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
+    slabs, groups = packed["codes"].transpose(0, 1)[own], packed["groups"].T[own][chosen]
+    if layout.in_words:
+        places = torch.arange(32 // format.bits, dtype=torch.int32, device=slabs.device) * format.bits
+        codes = (slabs[chosen][..., None] >> places & 2**format.bits - 1).to(torch.uint8)
+        by_thread = codes.unflatten(3, (layout.lanes, layout.registers)).transpose(3, 4).flatten(2)
+        codes = by_thread.unflatten(2, (4, -1, layout.run)).transpose(2, 3)
+    else:
+        codes = slabs.view(torch.uint8)[chosen] ^ format.middle_code
+    codes = codes.flatten(1)[:, :k].contiguous()
+
+    tables = {
+        "scale": groups[:, 1:].contiguous().view(torch.float32),
+        "zero_point": groups[:, :1].to(torch.uint8),
+    }
+    if format.group_length:
+        groups, unit = (
+            groups[:, : ceil_div(k, format.group_length)],
+            packed["channel_scale"][own][chosen, None],
+        )
+        unit = unit / packed["input_scale"] if inputs and inputs.has_constant_scale else unit
+        tables = {
+            "scale": (groups & scale_mask(format)).view(torch.float32) * unit,
+            "zero_point": groups.to(torch.uint8),
+        }
+        if format.nested:
+            tables["multiple"] = (groups >> 8).to(torch.uint8)
+        if format.offsets:
+            tables["offset"] = (groups << 16).view(torch.float32) * unit
+            tables["zero_point"] = torch.full_like(tables["zero_point"], format.middle_code)
+    vectors = {name: packed[name][:k] for name in ("column_scale", "mean", "input_scale") if name in packed}
+    codes = codes.view(torch.float8_e4m3fn) if format.dtype == "fp8" else codes
+    return QuantizedWeight(format, codes, **tables, **vectors)
+
+
+def scale_mask(format: WeightFormat) -> int:
+    """The bits of an entry in `groups` that are its scale."""
+    return ~0xFF if format.wide_scales else ~0xFFFF
+
+
 def _slabs(codes: Tensor, layout: Layout) -> Tensor:
     """[N, K] codes as [N, slabs, row_length]. Any finite code will do for padding, as it meets zeros."""
     padded = torch.nn.functional.pad(codes.view(torch.uint8), (0, layout.padded_k - layout.k))
@@ -170,15 +215,17 @@ def _in_fragment_order(slabs: Tensor, layout: Layout) -> Tensor:
 
 
 def _groups_and_channel_scale(weight: QuantizedWeight) -> tuple[Tensor, Tensor]:
-    channel_scale = weight.scale.amax(1)
     if not weight.format.group_length:
-        return weight.zero_point.int(), channel_scale
+        return torch.cat(
+            [weight.zero_point.int(), weight.scale.contiguous().view(torch.int32)], 1
+        ), weight.scale[:, 0]
+    channel_scale = weight.scale.abs().amax(1)
     if weight.offset is not None:  # which may be far above a narrow group's scale
         channel_scale = channel_scale.maximum(weight.offset.abs().amax(1) / 256)
     exponent = (channel_scale.view(torch.int32) >> 23 & 0xFF).clamp(1, 253)
     channel_scale = (exponent << 23).view(torch.float32)
     relative = (weight.scale / channel_scale[:, None]).view(torch.int32)
-    lower = weight.zero_point
+    lower = weight.zero_point if weight.multiple is None else weight.zero_point | weight.multiple.int() << 8
     if weight.offset is not None:
         lower = (weight.offset / channel_scale[:, None]).view(torch.int32) >> 16 & 0xFFFF
-    return relative & ~0xFFFF | lower, channel_scale
+    return relative & scale_mask(weight.format) | lower, channel_scale

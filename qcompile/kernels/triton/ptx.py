@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 
 from qcompile.kernels.triton.arithmetic import Arithmetic
+from qcompile.kernels.triton.layout import scale_mask
+from qcompile.schemes import WeightFormat
 
 # Truth tables for lop3, whose inputs a, b and c are written 0xF0, 0xCC and 0xAA.
 _A_AND_B_OR_C = "0xea"
@@ -58,7 +60,7 @@ def unpacking(arithmetic: Arithmetic) -> list[str]:
     else:
         body = _integer_to_float(results, pair, weights.bits)
     if arithmetic.scales_weights:
-        body += _times_scale(results, pair, weights.offsets)
+        body += _times_scale(results, pair, weights)
     if weights.offsets:
         middle = f"lop3.b32 group, entry, 0xffff0000, {weights.middle_code}, {_A_AND_B_OR_C}"
         body = [".reg .b32 entry, offset", "mov.b32 entry, group", middle, *body]
@@ -147,12 +149,15 @@ def _int4_to_fp8(results: list[str]) -> list[str]:
     return lines
 
 
-def _times_scale(results: list[str], pair: _Pair, plus_offset: bool) -> list[str]:
+def _times_scale(results: list[str], pair: _Pair, weights: WeightFormat) -> list[str]:
     if pair is _BF16:
         lines = ["prmt.b32 scale, group, group, 0x3232"]
     else:
-        lines = ["and.b32 scale, group, 0xffff0000", "cvt.rn.f16x2.f32 scale, scale, scale"]
-    if not plus_offset:
+        lines = [
+            f"and.b32 scale, group, {scale_mask(weights) % 2**32:#x}",
+            "cvt.rn.f16x2.f32 scale, scale, scale",
+        ]
+    if not weights.offsets:
         return lines + [pair.multiply(result, result, "scale") for result in results]
     if pair is _BF16:
         lines += ["prmt.b32 offset, entry, entry, 0x1010"]

@@ -37,6 +37,17 @@ class TritonTarget:
     def pack(self, weights: Sequence[QuantizedWeight], scheme: Scheme) -> list[Tensor]:
         return layout.pack(weights, scheme, self.gpu)
 
+    def unpack(
+        self,
+        packed: Sequence[Tensor],
+        scheme: Scheme,
+        k: int,
+        widths: Sequence[int],
+        index: int,
+        rows: Tensor | range,
+    ) -> QuantizedWeight:
+        return layout.unpack(packed, layout.Layout(scheme, k, tuple(widths), self.gpu), index, rows)
+
     def packed_names(self, spec: GemmSpec) -> list[str]:
         return list(self._dispatcher(spec).arithmetic.layout.dtypes)
 

@@ -2,7 +2,7 @@
 
 constexpr int PLANES = 8 / WEIGHT_BITS;    // runs of PACKED_DEPTH codes in one load
 constexpr int ROW_BYTES = STRIP / PLANES;  // a strip's codes for one value of K
-constexpr int SCALE_BYTES = STRIP * (WEIGHT_GROUP ? 2 : 4);
+constexpr int SCALE_BYTES = STRIP * (FLOAT_SCALES ? 4 : 2);
 constexpr int HEADER_BYTES = SCALE_BYTES + STRIP * (NESTED ? 4 : OFFSETS ? 2 : ZERO_POINTS);
 constexpr bool SCALES_BLOCKS = WEIGHT_GROUP != 0;  // or else the whole sum is scaled at the end
 
@@ -23,7 +23,7 @@ struct Grid {
     UNROLL for (int v = 0; v < STRIP / LANES; v++) {
       const int n = v * LANES;
       if (v * 64 < HEADER_BYTES) __builtin_prefetch(header + v * 64 + PREFETCH_BYTES);
-      scale[v] = WEIGHT_GROUP ? load((const BFloat16*)header + n) : load((const float*)header + n);
+      scale[v] = FLOAT_SCALES ? load((const float*)header + n) : load((const BFloat16*)header + n);
       if constexpr (OFFSETS) offset[v] = load((const BFloat16*)rest + n);
       if constexpr (NESTED) read_nest(read<Shorts>(rest + 4 * n), v);
       else if constexpr (ZERO_POINTS) minus_zero[0][v] = (Ints)to_floats(Dot::BIAS - load_bytes(rest + n));

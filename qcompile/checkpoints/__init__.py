@@ -1,0 +1,1 @@
+"""Models without float weights: releasing those, and saving and loading what is left."""
