@@ -16,18 +16,18 @@ from qcompile.kernels.cpp.isa import native_isa
 from qcompile.kernels.cpp.pack import layout_for
 from qcompile.schemes import InputFormat, Scheme, WeightFormat
 
-_SETTLE_SECONDS = 0.03
+SETTLE_SECONDS = 0.03
 """Thread pools spin for a while after their work, and would slow whoever comes next."""
 
 
 def interleaved_medians(
-    calls: Mapping[str, Callable[[], object]], rounds: int, settle: float = _SETTLE_SECONDS
+    calls: Mapping[str, Callable[[], object]], rounds: int, settle: float = SETTLE_SECONDS
 ) -> dict[str, float]:
     return {name: statistics.median(seen) for name, seen in interleaved_times(calls, rounds, settle).items()}
 
 
 def interleaved_times(
-    calls: Mapping[str, Callable[[], object]], rounds: int, settle: float = _SETTLE_SECONDS
+    calls: Mapping[str, Callable[[], object]], rounds: int, settle: float = SETTLE_SECONDS
 ) -> dict[str, list[float]]:
     """Seconds per call. Taking turns spreads a noisy neighbour evenly; a hopeless contender stops at two."""
     times: dict[str, list[float]] = {name: [] for name in calls}

@@ -145,11 +145,6 @@ def rounded_up(scale: Tensor, significant_bits: int = 8) -> Tensor:
     return ((bits + rest) & ~rest).view(torch.float32)
 
 
-def rounded(scale: Tensor, significant_bits: int) -> Tensor:
-    rest = (1 << 24 - significant_bits) - 1
-    return ((scale.view(torch.int32) + rest // 2) & ~rest).view(torch.float32).where(scale.isfinite(), scale)
-
-
 def to_nibbles(codes: Tensor) -> Tensor:
     """Two to a byte along the last dimension, the first in the low half."""
     pairs = pad(codes, (0, codes.shape[-1] % 2)).contiguous().view(torch.int16)

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from qcompile import algorithms, ir
@@ -74,15 +73,13 @@ def plan(
     weights: Sequence[Tensor],
     paths: Paths,
     options: Options,
-    device: torch.device | None = None,
 ) -> list[Decision]:
-    """`device` is where weights on the meta device will be."""
     calibrations.follow_replaced_parameters()
     cohorts: dict[object, int] = {}
     decisions = []
     for site, weight in zip(sites, weights, strict=True):
         record = kinds.record_of(weight, site.transposed)
-        path, recipe, reason = decide(site, weight, paths, options, record, device=device)
+        path, recipe, reason = decide(site, weight, paths, options, record)
         if recipe and (algorithms.needs_calibration(recipe) or not kinds.has_floats(weight)):
             if record is None:
                 raise ValueError(
@@ -102,7 +99,6 @@ def decide(
     options: Options,
     record: Record | None = None,
     has_data: bool = False,
-    device: torch.device | None = None,
 ) -> Decision:
     names = paths.of(weight) or [layer_path(site.source)]
     path = names[0]
@@ -117,7 +113,7 @@ def decide(
 
     rule = next((rule for rule in options.rules if any(covers(rule.glob, name) for name in names)), None)
     choices = rule.choices if rule else options.choices
-    target = target_for(device if device and weight.is_meta else weight.device, options.emulate)
+    target = target_for(weight.device, options.emulate)
     is_singled_out = rule is not None and any(map(rule.singles_out, names))
     if record and (record.was_chosen or is_singled_out):
         decision = _as_recorded(path, record, choices, is_singled_out, target)

@@ -12,9 +12,6 @@ NESTED_GROUP, NEST, LARGEST_MULTIPLE = 32, 128, 16
 
 GROUP_SIZES = (32, 64, 128, 256, 512, 1024)
 
-WIDE_SCALE_BITS = 16
-"""Significant ones. They hold any fp16, and leave a GPU room for the zero point in the same word."""
-
 
 def _grouping(group_size: int | str | None) -> str:
     return {None: "", "tensor": "/tensor"}.get(group_size, f"/g{group_size}")  # type: ignore[arg-type]

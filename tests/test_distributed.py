@@ -19,7 +19,15 @@ def test_two_ranks_pack_only_their_shards(tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", __name__, str(tmp_path)]
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    done = subprocess.run(launcher, env=environment, cwd=Path(__file__).parent.parent, capture_output=True, text=True, timeout=400, check=False)
+    done = subprocess.run(
+        launcher,
+        env=environment,
+        cwd=Path(__file__).parent.parent,
+        capture_output=True,
+        text=True,
+        timeout=400,
+        check=False,
+    )
     assert done.returncode == 0 and done.stdout.count("checked") == 2, done.stderr[-6000:]
 
 
@@ -28,14 +36,23 @@ def check_parallelize_module():
 
     # A shard is 300 wide, which is no multiple of any group.
     model, x = nn.Sequential(nn.Linear(256, 600), nn.ReLU(), nn.Linear(600, 256)), torch.randn(2, 3, 256)
-    recipe, expected = resolve({**EXACT, "weights": "int4"}, is_gpu=False, has_fp8=True), model[2].bias.clone()
+    recipe, expected = (
+        resolve({**EXACT, "weights": "int4"}, is_gpu=False, has_fp8=True),
+        model[2].bias.clone(),
+    )
     for shard in (slice(300), slice(300, 600)):
         up, down = nn.Linear(256, 300), nn.Linear(300, 256, bias=False)
-        up.weight.data, up.bias.data, down.weight.data = model[0].weight[shard], model[0].bias[shard], model[2].weight[:, shard]
+        up.weight.data, up.bias.data, down.weight.data = (
+            model[0].weight[shard],
+            model[0].bias[shard],
+            model[2].weight[:, shard],
+        )
         expected = expected + specified(down, specified(up, x, recipe).relu(), recipe)
     bias = model[2].bias.clone()
 
-    parallelize_module(model, distributed.init_device_mesh("cpu", (2,)), {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    parallelize_module(
+        model, distributed.init_device_mesh("cpu", (2,)), {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    )
     run = compiled(model, **EXACT, weights="int4")
     assert_close(run(x) + 0, expected)
     for layer in qcompile.report(model).layers:
@@ -52,7 +69,9 @@ def check_tp_plan(folder):
     actual = model(tokens).logits
     assert (actual - expected).norm() < 0.05 * expected.norm()
     layers = [layer for layer in qcompile.report(model).layers if "proj" in layer.name]
-    assert len(layers) == 7 and all(layer.kernels and layer.packed_bytes < 0.55 * 256 * 384 for layer in layers)
+    assert len(layers) == 7 and all(
+        layer.kernels and layer.packed_bytes < 0.55 * 256 * 384 for layer in layers
+    )
 
 
 if __name__ == "__main__":

@@ -33,6 +33,7 @@ def copy_graph(graph: Graph, *, keep_values: bool = True) -> Graph:
         if not keep_values:
             new.meta, new.type = {}, None
         elif node.op == "placeholder":
+            new.meta.pop("grapharg", None)  # its weak reference would make `Module.to` fail on a subclass
             new._dynamo_source = getattr(node, "_dynamo_source", None)  # type: ignore[attr-defined]
     return copy
 

@@ -55,7 +55,7 @@ class Files:
             return self._file(key).get_tensor(key)  # type: ignore[no-any-return]
 
     def get(self, key: str) -> Tensor | None:
-        return self[key] if key in self else None
+        return self[key] if key in self._files else None
 
     def _file(self, key: str) -> Any:
         if key not in self:
@@ -104,7 +104,7 @@ def fill(model: nn.Module, contents: Contents) -> None:
     floats = {
         key: names for key, names in contents.floats.items() if not _is_spare(model, own, contents, key)
     }
-    given = [names for names in (*floats.values(), *(m.names for f in contents.families for m in f.members))]
+    given = [*floats.values(), *(m.names for family in contents.families for m in family.members)]
     aliases = _aliases(model, own, given)
 
     new = packed_weights(model, contents.families)

@@ -72,7 +72,6 @@ def find(
     model: nn.Module,
     options: Mapping[str, Any] | None,
     example: Any,
-    device: torch.device | None = None,
     may_trace: bool = True,
 ) -> Plan:
     """From a trace of `example` if there is one, or else from what compiling, calibrating or loading left."""
@@ -95,7 +94,7 @@ def find(
         or (options and any(s.options != parsed.portable() for s in sightings))
     ):
         example = example_for(model) if example is None else example
-        sightings = _traced(model, parsed, example, device) + _recorded(weights)
+        sightings = _traced(model, parsed, example) + _recorded(weights)
     elif uses and not options:
         parsed = uses[0].options
     return Plan(_families(model, sightings), _in_float(model, parsed))
@@ -131,15 +130,15 @@ def example_for(model: Any) -> dict[str, Tensor]:
     return example
 
 
-def _traced(model: nn.Module, options: Options, example: Any, device: torch.device | None) -> list[_Sighting]:
+def _traced(model: nn.Module, options: Options, example: Any) -> list[_Sighting]:
     paths, sightings = Paths(model), []
 
     def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         graph = dynamo.copy_graph(module.graph)
         normalize(graph)
-        sites = match(graph, inputs, device)
+        sites = match(graph, inputs)
         weights = [inputs[site.position] for site in sites.values()]
-        decisions = dict(zip(sites, plan(list(sites.values()), weights, paths, options, device), strict=True))
+        decisions = dict(zip(sites, plan(list(sites.values()), weights, paths, options), strict=True))
         for family in families_in(graph, {node: d.recipe for node, d in decisions.items() if d.recipe}):
             members = [(inputs[sites[node].position], sites[node].transposed) for node in family]
             recipe: Any = decisions[next(iter(family))].recipe

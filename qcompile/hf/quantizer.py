@@ -41,7 +41,7 @@ class Quantizer(HfQuantizer):
         """By name, the weights to quantize as they come, with their places in packs that are still empty."""
         self._in_float: dict[str, str] = {}
         self._saved: contents.Contents | None = None
-        self._saved_names: set[str] = set()
+        self._saved_weights: dict[str, Tensor] = {}
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
         return True
@@ -61,7 +61,7 @@ class Quantizer(HfQuantizer):
             self._plan(model, config.options, _device_of(device_map))
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
-        return param_name in self._awaited or param_name in self._saved_names
+        return param_name in self._awaited or param_name in self._saved_weights
 
     def get_quantize_ops(self) -> ConversionOps:
         return _Quantize(self)
@@ -69,7 +69,10 @@ class Quantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         config: Any = self.quantization_config
         if self._saved:
-            for name, weight in contents.packed_weights(self._shapes(model), self._saved.families).items():
+            # transformers has put the bare codes in the weights' places, which tells their devices.
+            for name, like in self._saved_weights.items():
+                put(model, [name], _stand_in(like, model.get_parameter(name).device))
+            for name, weight in contents.packed_weights(model, self._saved.families).items():
                 put(model, [name], weight)
         if config.calibration and not self.pre_quantized:
             tokenizer = transformers.AutoTokenizer.from_pretrained(model.config.name_or_path)
@@ -97,8 +100,8 @@ class Quantizer(HfQuantizer):
 
     def _plan(self, model: Any, options: Any, device: torch.device) -> None:
         try:
-            with _tied(model):
-                plan = families.find(model, options, families.example_for(model), device)
+            with _standing_in(model, device):
+                plan = families.find(model, options, families.example_for(model))
         except (RuntimeError, families.Untraced) as error:
             if isinstance(cause := getattr(error, "inner_exception", None), ValueError):
                 raise cause from None
@@ -153,10 +156,9 @@ class Quantizer(HfQuantizer):
             for f in saved.families
         ]
         self._saved = saved._replace(families=[f for f in renamed if all(m.names for m in f.members)])
-        self._saved_names = {
-            name for family in self._saved.families for member in family.members for name in member.names
+        self._saved_weights = {
+            name: own[name] for f in self._saved.families for m in f.members for name in m.names
         }
-        self._saved_shapes = {name: own[name].shape for name in self._saved_names}
         self._in_float = {here: why for name, why in saved.in_float.items() for here in names_here([name])}
         fields = [
             rf"\.{re.escape(key.rpartition('.')[2])}$"
@@ -167,13 +169,6 @@ class Quantizer(HfQuantizer):
             *(model._keys_to_ignore_on_load_unexpected or ()),
             *fields,
         }
-
-    def _shapes(self, model: Any) -> Any:
-        """transformers has put the bare codes in the weights' places. Stand-ins of the right shape replace them."""
-        for name, shape in self._saved_shapes.items():
-            device = model.get_parameter(name).device
-            put(model, [name], torch.nn.Parameter(torch.zeros((), device=device).expand(shape), False))
-        return model
 
 
 class _Quantize(ConversionOps):
@@ -189,16 +184,26 @@ class _Quantize(ConversionOps):
 
 
 @contextmanager
-def _tied(model: Any) -> Iterator[None]:
-    """transformers ties weights only after it has loaded them."""
-    before = {name: model.get_parameter_or_buffer(name) for name in model.all_tied_weights_keys}
-    for name, source in model.all_tied_weights_keys.items():
-        put(model, [name], model.get_parameter_or_buffer(source))
+def _standing_in(model: Any, device: torch.device) -> Iterator[None]:
+    """The model as it will be once it is loaded, with its ties, but with one zero for each tensor."""
+    before = {
+        **dict(model.named_parameters(remove_duplicate=False)),
+        **dict(model.named_buffers(remove_duplicate=False)),
+    }
+    stand_ins = {id(tensor): _stand_in(tensor, device) for tensor in before.values()}
+    for name, tensor in before.items():
+        put(model, [name], stand_ins[id(before.get(model.all_tied_weights_keys.get(name), tensor))])
     try:
-        yield
+        with device:
+            yield
     finally:
-        for name, weight in before.items():
-            put(model, [name], weight)
+        for name, tensor in before.items():
+            put(model, [name], tensor)
+
+
+def _stand_in(like: Tensor, device: torch.device) -> Tensor:
+    zeros = torch.zeros((), dtype=like.dtype, device=device).expand(like.shape)
+    return torch.nn.Parameter(zeros, False) if isinstance(like, torch.nn.Parameter) else zeros
 
 
 def _device_of(device_map: Any) -> torch.device:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.fx import Graph, Node
 
@@ -15,8 +14,8 @@ from qcompile.patterns.chain import operand_kind
 from qcompile.weights.released import Released
 
 
-def match(graph: Graph, inputs: Sequence[Any], device: torch.device | None = None) -> dict[Node, ir.Site]:
-    """Changes no node. `device` is where weights on the meta device will be."""
+def match(graph: Graph, inputs: Sequence[Any]) -> dict[Node, ir.Site]:
+    """Changes no node."""
     positions = {node: index for index, node in enumerate(graph.find_nodes(op="placeholder"))}
     written = ir.written_storages(graph.nodes)
     sites = {}
@@ -34,9 +33,7 @@ def match(graph: Graph, inputs: Sequence[Any], device: torch.device | None = Non
                 transposed=product.transposed,
                 is_last=node not in feeds_a_product,
                 is_embedded=any(ir.op_name(user) == "embedding" for user in product.weight.users),
-                obstacle=_obstacle(
-                    node, product, weight, device if device and weight.is_meta else weight.device, written
-                ),
+                obstacle=_obstacle(node, product, weight, written),
             )
         elif (lookup := match_lookup(node)) and isinstance(
             weight := inputs[positions[lookup.table]], Released
@@ -50,14 +47,12 @@ def match(graph: Graph, inputs: Sequence[Any], device: torch.device | None = Non
     return dict(reversed(sites.items()))
 
 
-def _obstacle(
-    node: Node, product: ir.Product, weight: Tensor, device: torch.device, written: set[int]
-) -> str | None:
+def _obstacle(node: Node, product: ir.Product, weight: Tensor, written: set[int]) -> str | None:
     x, result = ir.value(product.x), ir.value(node)
     if not dynamo.is_plain_tensor(x):
         return "its input is a sparse, nested or subclassed tensor"
-    if device.type not in ("cpu", "cuda"):
-        return f"there are no kernels for {device.type} tensors"
+    if weight.device.type not in ("cpu", "cuda"):
+        return f"there are no kernels for {weight.device.type} tensors"
     if unsupported := {weight.dtype, x.dtype, result.dtype} - FLOAT_DTYPES.keys():
         return f"there are no kernels for {unsupported.pop()}"
     if subclasses.local(weight).numel() == 0:

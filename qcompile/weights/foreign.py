@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qcompile import numerics
 from qcompile.numerics import QuantizedWeight
-from qcompile.schemes import GROUP_SIZES, WIDE_SCALE_BITS, InputFormat, Recipe, Scheme, WeightFormat
+from qcompile.schemes import GROUP_SIZES, InputFormat, Recipe, Scheme, WeightFormat
 
 IMPORTED = "imported"
 """The algorithm of such weights."""
@@ -79,7 +79,7 @@ def logical(
     return QuantizedWeight(
         format._replace(symmetric=offset is None and zero_point.equal(middle)),
         codes.contiguous(),
-        numerics.rounded(scale, WIDE_SCALE_BITS) if is_wide else scale,
+        scale,
         zero_point,
         offset=None if offset is None else table(offset.float()),
         column_scale=None if column_scale is None else column_scale.float().flatten(),

@@ -25,7 +25,10 @@ def rows(count=512):
 
 def logical(model):
     """Each calibrated matrix as its codes stand for it."""
-    found = {name: list(calibrations._by_weight.get(weight, {}).values()) for name, weight in model.named_parameters()}
+    found = {
+        name: list(calibrations._by_weight.get(weight, {}).values())
+        for name, weight in model.named_parameters()
+    }
     cpu = torch.device("cpu")
     return {n: numerics.dequantize_weight(c[0].codes.on(cpu)) for n, c in found.items() if c and c[0].codes}
 

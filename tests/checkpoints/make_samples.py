@@ -52,17 +52,26 @@ def main(awq, autogptq, gptqmodel):
     in_order = torch.arange(K) // GROUP
     linear, scales, zeros = layer_on_a_grid(4, in_order)
     gemm = module_of(awq, "awq.modules.linear.gemm")
-    layer = gemm.WQLinear_GEMM.from_linear(linear, 4, GROUP, scales=scales.T.contiguous(), zeros=zeros.T.contiguous())
+    layer = gemm.WQLinear_GEMM.from_linear(
+        linear, 4, GROUP, scales=scales.T.contiguous(), zeros=zeros.T.contiguous()
+    )
     expected = gemm.dequantize_gemm(layer.qweight, layer.qzeros, layer.scales.float(), 4, GROUP)
     write("awq", layer, expected, {"quant_method": "awq", "bits": 4, "group_size": GROUP, "version": "GEMM"})
 
     tree = ast.parse(Path(gptqmodel, "gptqmodel/utils/model.py").read_text())
-    tree.body = [node for node in tree.body if getattr(node, "name", "") == "convert_gptq_v1_to_v2_format_module"]
+    tree.body = [
+        node for node in tree.body if getattr(node, "name", "") == "convert_gptq_v1_to_v2_format_module"
+    ]
     names = {"torch": torch, "nn": torch.nn, "BaseQuantLinear": torch.nn.Module, "log": mock.Mock()}
     exec(compile(tree, "gptqmodel", "exec"), names)
 
     QuantLinear = module_of(autogptq, "auto_gptq.nn_modules.qlinear.qlinear_cuda").QuantLinear
-    for name, bits, groups in (("gptq", 4, in_order), ("gptq_8", 8, in_order), ("gptq_v2", 4, in_order), ("gptq_act_order", 4, in_order[torch.randperm(K)])):
+    for name, bits, groups in (
+        ("gptq", 4, in_order),
+        ("gptq_8", 8, in_order),
+        ("gptq_v2", 4, in_order),
+        ("gptq_act_order", 4, in_order[torch.randperm(K)]),
+    ):
         layer = QuantLinear(bits, GROUP, K, N, bias=False, weight_dtype=torch.float32)
         layer.pack(*layer_on_a_grid(bits, groups), groups.int())
         expected = layer(torch.eye(K))

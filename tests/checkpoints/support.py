@@ -36,4 +36,6 @@ def values(model):
 
 
 def assert_same_values(model, other):
-    torch.testing.assert_close(values(model), other if isinstance(other, dict) else values(other), rtol=0, atol=0)
+    torch.testing.assert_close(
+        values(model), other if isinstance(other, dict) else values(other), rtol=0, atol=0
+    )

@@ -117,14 +117,23 @@ def test_compressed_tensors(preset, tmp_path):
     model = empty(transformers.LlamaForCausalLM, original.config).eval()
     qcompile.load(model, tmp_path)
     for name, weight in expected.items():
-        torch.testing.assert_close(model.get_submodule(name).weight.dequantize() if "proj" in name else model.lm_head.weight, weight, rtol=1e-5, atol=0)
-    assert schemes(model)["model.layers.0.mlp.up_proj"].replace("int8/g128", "int8") == PRESETS[preset].replace("int8/g128", "int8")
+        torch.testing.assert_close(
+            model.get_submodule(name).weight.dequantize() if "proj" in name else model.lm_head.weight,
+            weight,
+            rtol=0,
+            atol=0,
+        )
+    assert schemes(model)["model.layers.0.mlp.up_proj"].replace("int8/g128", "int8") == PRESETS[
+        preset
+    ].replace("int8/g128", "int8")
     if preset == "W4A16_ASYM":
         tokens, before = torch.arange(9)[None], qcompile.report(model).resident_bytes
         original.load_state_dict(model.state_dict())
         assert_close(compiled(model)(tokens).logits, original(tokens).logits, atol=2e-3)
         layers = {layer.name: layer for layer in qcompile.report(model).layers}
-        assert "siblings" in layers["model.layers.0.self_attn.k_proj"].fused and layers["lm_head"].scheme is None
+        assert (
+            "siblings" in layers["model.layers.0.self_attn.k_proj"].fused and layers["lm_head"].scheme is None
+        )
         assert qcompile.report(model).resident_bytes == before
 
 
@@ -162,7 +171,9 @@ def test_torchaos_safetensors(tmp_path):
     tensors, metadata = safetensors_support.flatten_tensor_state_dict(model.state_dict())
     save_file(tensors, tmp_path / "model.safetensors", metadata)
     qcompile.load(loaded := empty().mlp.__class__().bfloat16(), tmp_path)
-    assert torch.equal(loaded.up.weight, model.up.weight.dequantize()) and schemes(loaded)["up"] == "int8 x int8"
+    assert (
+        torch.equal(loaded.up.weight, model.up.weight.dequantize()) and schemes(loaded)["up"] == "int8 x int8"
+    )
 
 
 @pytest.mark.parametrize("algorithm", ["hqq", "auto"])
@@ -171,9 +182,13 @@ def test_tile_packed_tensors_are_written_and_read(algorithm, tmp_path):
     qcompile.release(model, {**INT4, "group_size": 64, "algorithm": algorithm}, torch.ones(1, 256).bfloat16())
     qcompile.save(model, tmp_path, format="torchao")
     path = tmp_path / "model.safetensors"
-    state, rest = safetensors_support.unflatten_tensor_state_dict(load_file(path), safe_open(path, "pt").metadata())
+    state, rest = safetensors_support.unflatten_tensor_state_dict(
+        load_file(path), safe_open(path, "pt").metadata()
+    )
     theirs = state["up.weight"]
-    assert not rest and isinstance(theirs, ao.Int4TilePackedTo4dTensor) and theirs.qdata.shape == (38, 8, 32, 4)
+    assert (
+        not rest and isinstance(theirs, ao.Int4TilePackedTo4dTensor) and theirs.qdata.shape == (38, 8, 32, 4)
+    )
 
     codes = model.up.weight.held.logical().codes
     for n, k in ((0, 0), (13, 77), (299, 255), (100, 130)):
@@ -187,12 +202,19 @@ def test_tile_packed_tensors_are_written_and_read(algorithm, tmp_path):
 
 @pytest.mark.gpu
 def test_the_tile_packed_layout_is_atens():
-    weight = numerics.quantize_weight(torch.randn(64, 1024, device="cuda"), WeightFormat("int4", 128, symmetric=False))
+    weight = numerics.quantize_weight(
+        torch.randn(64, 1024, device="cuda"), WeightFormat("int4", 128, symmetric=False)
+    )
     pairs = weight.codes[:, 0::2] << 4 | weight.codes[:, 1::2]
-    assert torch.equal(torchao.tile_packed(weight)["qdata"], torch.ops.aten._convert_weight_to_int4pack(pairs.contiguous(), 8))
+    assert torch.equal(
+        torchao.tile_packed(weight)["qdata"],
+        torch.ops.aten._convert_weight_to_int4pack(pairs.contiguous(), 8),
+    )
 
 
 def test_groups_that_are_a_multiple_of_ours_repeat_their_scales():
     codes, scale = torch.randint(16, (3, 192), dtype=torch.uint8), torch.rand(3, 2).half()
     weight = foreign.logical("int4", codes, scale, (1, 96))
-    assert torch.equal(numerics.dequantize_weight(weight), (codes.float() - 8) * scale.repeat_interleave(96, 1))
+    assert torch.equal(
+        numerics.dequantize_weight(weight), (codes.float() - 8) * scale.repeat_interleave(96, 1)
+    )

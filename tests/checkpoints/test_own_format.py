@@ -28,19 +28,25 @@ def test_a_meta_model_gives_the_same_bits(tmp_path, monkeypatch):
     assert loaded.head.weight is loaded.table.weight
 
 
-@pytest.mark.parametrize("options", [{"mode": "static", "weights": "fp8"}, {**INT4, "algorithm": "hqq"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"mode": "static", "weights": "fp8"}, {**INT4, "algorithm": "hqq"}], ids=str
+)
 def test_a_model_that_still_has_its_floats(options, tmp_path):
     model, x = SwiGLU(hidden=257), torch.randn(40, 256)
     expected = compiled(model, **qcompile.calibrate(model, [x], options))(x)
     qcompile.save(model, tmp_path)
     loaded = SwiGLU(hidden=257)
     assert torch.equal(compiled(loaded, **qcompile.load(loaded, tmp_path))(x), expected)
-    assert [layer.error for layer in qcompile.report(loaded).layers] == [layer.error for layer in qcompile.report(model).layers]
+    assert [layer.error for layer in qcompile.report(loaded).layers] == [
+        layer.error for layer in qcompile.report(model).layers
+    ]
 
 
 def version_1_model():
     """A layer for each kind of field."""
-    layers = nn.Sequential(nn.Embedding(9, 40), *(nn.Linear(40, 40) for _ in range(6)), nn.Linear(40, 9, bias=False))
+    layers = nn.Sequential(
+        nn.Embedding(9, 40), *(nn.Linear(40, 40) for _ in range(6)), nn.Linear(40, 9, bias=False)
+    )
     layers[-1].weight = layers[0].weight
     return layers
 
@@ -83,9 +89,15 @@ DAMAGES = {
     "is missing": lambda folder: next(folder.glob("qcompile-*")).unlink(),
     "format version 2": change_manifest(lambda m: m.update(version=2, families=None)),
     "manifest is damaged": change_manifest(lambda m: m["families"][0].pop("inputs")),
-    "scheme or siblings that cannot be": change_manifest(lambda m: m["families"][0]["weights"].update(group_size="1; abort()")),
-    "may not set the option 'inductor'": change_manifest(lambda m: m["options"].update(inductor={"cpp.cxx": "sh"})),
-    "another architecture: it lacks the model's '1.bias'": change_manifest(lambda m: m["floats"].pop("1.bias")),
+    "scheme or siblings that cannot be": change_manifest(
+        lambda m: m["families"][0]["weights"].update(group_size="1; abort()")
+    ),
+    "may not set the option 'inductor'": change_manifest(
+        lambda m: m["options"].update(inductor={"cpp.cxx": "sh"})
+    ),
+    "another architecture: it lacks the model's '1.bias'": change_manifest(
+        lambda m: m["floats"].pop("1.bias")
+    ),
     "'5.weight': its codes are": change_tensor("5.weight", lambda codes: codes[1:]),
     "'4.weight': its scale is": change_tensor("4.weight.scale", lambda scale: scale[1:]),
     "its scale holds NaN": change_tensor("3.weight.scale", lambda scale: scale / 0),

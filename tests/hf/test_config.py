@@ -11,7 +11,13 @@ from tests.checkpoints.support import INT4, assert_same_values, empty
 from tests.support import WIDTH, assert_close, output_of, schemes, start_python, tiny_llama
 
 Auto = transformers.AutoModelForCausalLM
-GREEDY = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
+GREEDY = {
+    "max_new_tokens": 4,
+    "min_new_tokens": 4,
+    "do_sample": False,
+    "return_dict_in_generate": True,
+    "output_logits": True,
+}
 
 
 @pytest.fixture
@@ -34,13 +40,20 @@ def test_it_quantizes_as_it_loads_and_generates_compiled(folder):
     cache = cache_of(model.generate(torch.tensor([[5, 6, 7]]), **GREEDY))
     report = qcompile.report(model)
     assert isinstance(cache, KVCache) and set(report.attention.values()) == {"int8 keys and values, 64 deep"}
-    assert [layer.name for layer in report.layers if layer.float_bytes or not layer.kernels] == ["model.layers.0.self_attn.o_proj"]
+    assert [layer.name for layer in report.layers if layer.float_bytes or not layer.kernels] == [
+        "model.layers.0.self_attn.o_proj"
+    ]
 
     model.generation_config.compile_config = transformers.CompileConfig()
     model.generation_config.compile_config._compile_all_devices = True  # as on CUDA
-    assert not model._valid_auto_compile_criteria({"cache": cache, "past_key_values": cache}, model.generation_config)
+    assert not model._valid_auto_compile_criteria(
+        {"cache": cache, "past_key_values": cache}, model.generation_config
+    )
     with torch.compiler.set_stance("force_eager"):
-        assert type(cache_of(model.generate(torch.tensor([[5]]), cache_implementation="static", **GREEDY))) is transformers.StaticCache
+        assert (
+            type(cache_of(model.generate(torch.tensor([[5]]), cache_implementation="static", **GREEDY)))
+            is transformers.StaticCache
+        )
 
 
 def test_save_pretrained_round_trips_and_cannot_be_misread(folder, tmp_path):
@@ -52,7 +65,10 @@ def test_save_pretrained_round_trips_and_cannot_be_misread(folder, tmp_path):
 
     loaded, info = Auto.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(info.values()) and schemes(loaded) == schemes(model)
-    assert loaded.config.quantization_config.kv_cache == "fp8" and loaded.lm_head.weight is loaded.model.embed_tokens.weight
+    assert (
+        loaded.config.quantization_config.kv_cache == "fp8"
+        and loaded.lm_head.weight is loaded.model.embed_tokens.weight
+    )
     assert_same_values(loaded, model)
     assert_same_values(transformers.AutoModel.from_pretrained(tmp_path), model.model)
 
@@ -63,10 +79,23 @@ def test_save_pretrained_round_trips_and_cannot_be_misread(folder, tmp_path):
         output_of(without_qcompile)
 
 
-SIZES = {"d_model": WIDTH, "vocab_size": 60, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
-STACKS = {f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in {"layers": 1, "attention_heads": 4, "ffn_dim": WIDTH}.items()}
+SIZES = {
+    "d_model": WIDTH,
+    "vocab_size": 60,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "decoder_start_token_id": 1,
+}
+STACKS = {
+    f"{side}_{key}": value
+    for side in ("encoder", "decoder")
+    for key, value in {"layers": 1, "attention_heads": 4, "ffn_dim": WIDTH}.items()
+}
 PAIRS = {
-    "t5": lambda: transformers.T5ForConditionalGeneration(transformers.T5Config(num_layers=1, num_heads=4, d_ff=WIDTH, **SIZES)),
+    "t5": lambda: transformers.T5ForConditionalGeneration(
+        transformers.T5Config(num_layers=1, num_heads=4, d_ff=WIDTH, **SIZES)
+    ),
     "bart": lambda: transformers.BartForConditionalGeneration(transformers.BartConfig(**SIZES, **STACKS)),
     "whisper": lambda: transformers.WhisperForConditionalGeneration(
         transformers.WhisperConfig(max_source_positions=16, begin_suppress_tokens=None, **SIZES, **STACKS)
@@ -74,14 +103,18 @@ PAIRS = {
 }
 
 
-@pytest.mark.parametrize("name", ["t5", *(pytest.param(name, marks=pytest.mark.slow) for name in ("bart", "whisper"))])
+@pytest.mark.parametrize(
+    "name", ["t5", *(pytest.param(name, marks=pytest.mark.slow) for name in ("bart", "whisper"))]
+)
 def test_the_encoder_is_compiled_too_under_its_own_paths(name, tmp_path):
     (original := PAIRS[name]()).save_pretrained(tmp_path)
     config = QCompileConfig(mode="weight_only", rules={"*encoder.*": {"group_size": 64}})
     model = type(original).from_pretrained(tmp_path, quantization_config=config)
     original.eval().load_state_dict(model.state_dict())
     inputs = torch.randn(1, 80, 32) if name == "whisper" else torch.tensor([[5, 6, 7]])
-    assert_close(model.generate(inputs, **GREEDY)["logits"], original.generate(inputs, **GREEDY)["logits"], atol=2e-3)
+    assert_close(
+        model.generate(inputs, **GREEDY)["logits"], original.generate(inputs, **GREEDY)["logits"], atol=2e-3
+    )
     layers = [layer for layer in qcompile.report(model).layers if layer.scheme]
     assert len(layers) == 16 and all(layer.kernels and not layer.float_bytes for layer in layers)
     assert all(("/g64" in layer.scheme) == ("encoder." in layer.name) for layer in layers)
@@ -93,7 +126,9 @@ def test_calibration_texts_and_a_pipeline(tmp_path):
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     settings = QCompileConfig(**INT4, calibration=["A private remark about the weather. " * 9])
-    pipeline = transformers.pipeline("text-generation", str(tmp_path), model_kwargs={"quantization_config": settings})
+    pipeline = transformers.pipeline(
+        "text-generation", str(tmp_path), model_kwargs={"quantization_config": settings}
+    )
     assert pipeline("The sky", max_new_tokens=1)[0]["generated_text"].startswith("The sky")
     layers = [layer for layer in qcompile.report(pipeline.model).layers if layer.name.endswith("c_fc")]
     assert layers[0].algorithm == "awq+gptq" and layers[0].kernels and not layers[0].float_bytes
@@ -102,12 +137,18 @@ def test_calibration_texts_and_a_pipeline(tmp_path):
 
 
 def test_bad_settings(folder):
-    for settings, message in (({"wieghts": "int4"}, "use 'weights'"), ({"kv_cache": "int4"}, "kv_cache"), ({"calibration": "text"}, "list of texts")):
+    for settings, message in (
+        ({"wieghts": "int4"}, "use 'weights'"),
+        ({"kv_cache": "int4"}, "kv_cache"),
+        ({"calibration": "text"}, "list of texts"),
+    ):
         with pytest.raises(ValueError, match=message):
             QCompileConfig(**settings)
     with pytest.raises(ValueError, match="is not calibrated"):
         Auto.from_pretrained(folder, quantization_config=QCompileConfig(mode="static"))
     config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps({**config, "quantization_config": {"quant_method": "qcompile", "options": {"dump": "x"}}}))
+    (folder / "config.json").write_text(
+        json.dumps({**config, "quantization_config": {"quant_method": "qcompile", "options": {"dump": "x"}}})
+    )
     with pytest.raises(ValueError, match="may not set the option 'dump'"):
         Auto.from_pretrained(folder)

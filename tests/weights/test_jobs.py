@@ -46,7 +46,7 @@ form = resolve({}, is_gpu=False, has_fp8=True), target_for(torch.device("cpu"), 
 pairs = [[store.Member("", weight, False) for weight in weights[i : i + 2]] for i in (0, 2, 4)]
 before = status("VmRSS")
 packed = store.packed([store.Request(pair, *form) for pair in pairs], holder=0)
-print((status("VmHWM") - before - sum(t.nbytes for ts in packed for t in ts)) / weights[0].nbytes)
+print((status("VmHWM") - before - sum(t.nbytes for pack in packed for t in pack.tensors)) / weights[0].nbytes)
 """
 
 

@@ -224,7 +224,8 @@ def _groups_and_channel_scale(weight: QuantizedWeight) -> tuple[Tensor, Tensor]:
         channel_scale = channel_scale.maximum(weight.offset.abs().amax(1) / 256)
     exponent = (channel_scale.view(torch.int32) >> 23 & 0xFF).clamp(1, 253)
     channel_scale = (exponent << 23).view(torch.float32)
-    relative = (weight.scale / channel_scale[:, None]).view(torch.int32)
+    # A wide scale is rounded to 16 significant bits, which hold any fp16.
+    relative = (weight.scale / channel_scale[:, None]).view(torch.int32) + 0x80
     lower = weight.zero_point if weight.multiple is None else weight.zero_point | weight.multiple.int() << 8
     if weight.offset is not None:
         lower = (weight.offset / channel_scale[:, None]).view(torch.int32) >> 16 & 0xFFFF
