@@ -111,11 +111,8 @@ def computing_nothing(model: nn.Module) -> Callable[..., Any]:
 
 def assert_on_kernels(model: nn.Module) -> None:
     report = qcompile.report(model)
-    in_float = [layer for layer in report.layers if not layer.kernels and "embedding" not in layer.reason]
-    if sum(layer.float_bytes for layer in in_float) > 0.05 * sum(
-        layer.float_bytes for layer in report.layers
-    ):
-        raise AssertionError(f"too much ran in float:\n{report}")
+    if any(not (layer.kernels or "embed" in layer.name or "conv" in layer.name) for layer in report.layers):
+        raise AssertionError(f"some layers ran in float:\n{report}")
     if not report.attention and model.device.type == "cpu":
         raise AssertionError("attention did not run on qcompile's kernel")
 

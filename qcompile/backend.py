@@ -90,6 +90,7 @@ class CompiledGraph:
         self._pick_matrices = _picker(self._matrices)
         for position in self._matrices:
             dynamo.guard_dtype(placeholders[position])
+        dynamo.unguard_insides([placeholders[at] for at in self._matrices if kinds.held_by(inputs[at])])
         self._bind(inputs)
         trace.finish(
             self._program.launches,

@@ -1,6 +1,7 @@
 """The only package that uses private torch APIs, so that a new torch release has one place to break."""
 
 import ctypes
+import gc
 import mmap
 from collections.abc import Callable
 from contextlib import suppress
@@ -23,7 +24,8 @@ def use_one_core_in_this_thread() -> None:
 
 
 def trim_heap() -> None:
-    """Has the allocators hand freed memory back to the system."""
+    """Frees what only cycles hold, and has the allocators hand it all back to the system."""
+    gc.collect()
     with suppress(AttributeError):  # a C library other than GNU's
         ctypes.CDLL(None).malloc_trim(0)
     if torch.cuda.is_initialized():

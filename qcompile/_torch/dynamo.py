@@ -122,6 +122,19 @@ def guard_dtype(placeholder: Node) -> None:
         install_guard(AttrSource(source, "dtype").make_guard(GuardBuilder.EQUALS_MATCH))
 
 
+def unguard_insides(placeholders: Sequence[Node]) -> None:
+    """For subclasses whose insides follow from their type, dtype and device, which stay guarded.
+
+    Dynamo checks the insides by calls into Python, which for a model's weights take a millisecond a step.
+    """
+    sources = {source.name for node in placeholders if (source := getattr(node, "_dynamo_source", None))}
+    guards = TracingContext.get().guards_context.dynamo_guards
+    for guard in list(guards) if sources else ():
+        whole = re.sub(r"\.(inner|__tensor_flatten__\(\)\[0\])$", "", guard.name)
+        if whole in sources and (whole != guard.name or guard.create_fn_name() == "TENSOR_SUBCLASS_METADATA_MATCH"):
+            guards.inner.discard(guard)
+
+
 def guard_equal_if_so(a: Any, b: Any) -> None:
     """Makes two symbols one, if they are equal in this call."""
     if isinstance(a, SymInt) and isinstance(b, SymInt) and a.node.expr != b.node.expr:  # noqa: SIM102
@@ -181,6 +194,17 @@ def borrowed(backend: Callable[..., Any]) -> Iterator[None]:
 def forget(code: CodeType) -> None:
     """Drops the graphs of one function."""
     eval_frame.reset_code(code)
+
+
+@contextmanager
+def without_function_modes() -> Iterator[None]:
+    """Such as `torch.device("meta")`. Dynamo traces through a mode at every op, which takes four times as long."""
+    modes = utils.get_torch_function_mode_stack()
+    utils.clear_torch_function_mode_stack()
+    try:
+        yield
+    finally:
+        utils.set_torch_function_mode_stack(modes)
 
 
 real_tensors = unset_fake_temporarily

@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from qcompile import _torch, numerics
+from qcompile import numerics
 from qcompile._torch import dynamo
 from qcompile.checkpoints import families, other_formats, own_format
 from qcompile.checkpoints.contents import Contents, Files, fill, read_json
@@ -74,7 +74,6 @@ def load(model: nn.Module, directory: str | os.PathLike[str]) -> dict[str, Any]:
     with torch.inference_mode(False), torch.no_grad():
         contents = _open(Path(directory), root)
         fill(root, contents)
-    _torch.trim_heap()
     return dict(contents.options)
 
 

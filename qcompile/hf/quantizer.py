@@ -15,6 +15,7 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from qcompile import _torch
+from qcompile._torch import dynamo
 from qcompile.calibration import calibrate
 from qcompile.calibration.batches import batches_of_text
 from qcompile.checkpoints import contents, directories, families, own_format
@@ -110,6 +111,7 @@ class Quantizer(HfQuantizer):
                 error,
             )
             return
+        _torch.trim_heap()  # of the trace
         self._in_float = plan.in_float
         for members, recipe in plan.families:
             shapes = [
@@ -194,7 +196,7 @@ def _standing_in(model: Any, device: torch.device) -> Iterator[None]:
     for name, tensor in before.items():
         put(model, [name], stand_ins[id(before.get(model.all_tied_weights_keys.get(name), tensor))])
     try:
-        with device:
+        with dynamo.without_function_modes():
             yield
     finally:
         for name, tensor in before.items():
