@@ -26,7 +26,7 @@ def rates(rounds: int, device: torch.device) -> dict[str, float]:
                 model = transformers.AutoModel.from_pretrained(name, dtype=dtype).to(device)
                 model = model.get_encoder() if model.config.is_encoder_decoder else model
                 expected = model(x)[0] if expected is None else expected
-                run = partial(prepare(model), x.to(dtype) if x.is_floating_point() else x)
+                run = partial(prepare(model)(), x.to(dtype) if x.is_floating_point() else x)
                 if not (error := (run()[0] - expected).norm() / expected.norm()) < 0.3:
                     raise AssertionError(f"{title} by {stack} in {kind} is off by {error:.3f}")
                 if stack == "qcompile":

@@ -1,9 +1,10 @@
 """The contenders of `benchmarks.models` that run in torch, and the table of them all."""
 
 import copy
+import itertools
 from collections.abc import Callable
 from functools import partial
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -18,16 +19,24 @@ Heads = list[tuple[Tensor, Tensor]]
 """Each layer's keys and values for a prompt."""
 
 
-def separately_compiled(model: nn.Module, **how: Any) -> Callable[..., Any]:
-    """Dynamo keeps its graphs by code object. With one of its own, a contender pays for no other's guards."""
+_numbers = itertools.count()
+
+
+def separately_compiled(model: nn.Module, **how: Any) -> Callable[[], Callable[..., Any]]:
+    """Makes compiled forms of the model. Dynamo keeps its graphs by code object, so with one of its own each
+    form pays for no other's guards, and no other's sizes make it dynamic.
+    """
 
     def forward(*arguments: Any, **keywords: Any) -> Any:
         return model(*arguments, **keywords)
 
-    code: CodeType = forward.__code__.replace(co_name=f"forward_{id(model)}")
-    return torch.compile(
-        FunctionType(code, globals(), closure=forward.__closure__), fullgraph=True, dynamic=False, **how
-    )
+    def make() -> Callable[..., Any]:
+        code = forward.__code__.replace(co_name=f"forward_{next(_numbers)}")
+        return torch.compile(
+            FunctionType(code, globals(), closure=forward.__closure__), fullgraph=True, **how
+        )
+
+    return make
 
 
 def by_qcompile(model: nn.Module, **options: Any) -> Callable[..., Any]:
@@ -37,9 +46,9 @@ def by_qcompile(model: nn.Module, **options: Any) -> Callable[..., Any]:
 
 
 def by_inductor(model: nn.Module, freezing: bool = False) -> Callable[..., Any]:
-    run = separately_compiled(model, options={"triton.cudagraphs": model.device.type == "cuda"})
+    make = separately_compiled(model, options={"triton.cudagraphs": model.device.type == "cuda"})
     # Dynamo reads this setting too, so it cannot be given as an option.
-    return torch._inductor.config.patch(freezing=True)(run) if freezing else run
+    return (lambda: torch._inductor.config.patch(freezing=True)(make())) if freezing else make
 
 
 def by_torchao(model: nn.Module, kind: str) -> Callable[..., Any]:
@@ -69,20 +78,23 @@ class InTorch:
     """A causal language model on a cache of fixed length."""
 
     def __init__(self, model: Any, prepare: Callable[..., Any], cache: str | None = None) -> None:
-        self.model, self.run, self.cache = model, prepare(model), cache
+        self.model, self.make, self.cache = model, prepare(model), cache
 
     def prefill(self, prompt: Tensor) -> Callable[[], Tensor]:
         cache, tokens = self.empty_cache(1, len(prompt)), prompt[None].to(self.model.device)
 
+        forward = self.make()
+
         def run() -> Tensor:
             cache.reset()
-            return self.run(tokens, past_key_values=cache, logits_to_keep=1).logits[-1, -1]
+            return forward(tokens, past_key_values=cache, logits_to_keep=1).logits[-1, -1]
 
         return run
 
     def decoder(self, prompt: Tensor, batch: int, room: int, heads: Heads) -> Callable[[Tensor], Tensor]:
         cache = filled(self.empty_cache(batch, room), heads, batch, self.model.dtype)
-        return lambda tokens: self.run(tokens, past_key_values=cache).logits[-1, -1]
+        forward = self.make()
+        return lambda tokens: forward(tokens, past_key_values=cache).logits[-1, -1]
 
     def empty_cache(self, batch: int, room: int) -> Any:
         config, model = self.model.config, self.model
@@ -141,8 +153,8 @@ CONTENDERS = {
     "torchao int4": _in_torch(4, by_torchao, kind="int4"),
     "torchao int8 dynamic": _in_torch(8, by_torchao, kind="int8"),
     "torchao int8 weight-only": _in_torch(8, by_torchao, kind="int8 weight-only"),
-    "eager bf16": _in_torch(16, lambda model: model),
-    "eager fp32": _in_torch(32, lambda model: model),
+    "eager bf16": _in_torch(16, lambda model: lambda: model),
+    "eager fp32": _in_torch(32, lambda model: lambda: model),
     "compiled bf16": _in_torch(16, by_inductor),
     "compiled fp32": _in_torch(32, by_inductor),
     "frozen bf16": _in_torch(16, by_inductor, freezing=True),

@@ -127,7 +127,7 @@ class Bench:
         model = self.runner(name)
 
         def turn() -> float:
-            how: dict[str, Any] = {"max_new_tokens": 1 + steps, "eos_token_id": -1}
+            how: dict[str, Any] = {"max_new_tokens": 1 + steps, "eos_token_id": model.config.vocab_size}
             if heads:
                 cache = KVCache(model.config, None) if THROUGH_GENERATE[name] else transformers.DynamicCache()
                 how["past_key_values"] = filled(cache, heads, len(prompt), model.dtype)
@@ -318,7 +318,7 @@ def main() -> None:
     )
     arguments.out.mkdir(parents=True, exist_ok=True)
     transformers.logging.disable_progress_bar()
-    torch._dynamo.config.recompile_limit, torch._dynamo.config.fail_on_recompile_limit_hit = 64, True
+    torch._dynamo.config.recompile_limit, torch._dynamo.config.fail_on_recompile_limit_hit = 16, True
     bench = Bench(arguments)
     if arguments.child:
         return print(bench.decode_alone(arguments.child))

@@ -39,8 +39,8 @@ class _Clock:
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = _parser()
     given = vars(parser.parse_args(arguments))
-    name, prompt, tokens, device, dtype, file = (
-        given.pop(key) for key in ("model", "prompt", "tokens", "device", "dtype", "calibration")
+    name, prompt, tokens, device, dtype, file, kv_cache = (
+        given.pop(key) for key in ("model", "prompt", "tokens", "device", "dtype", "calibration", "kv_cache")
     )
     try:
         if needs_calibration(resolve(parse(given).choices, is_gpu=False, has_fp8=True)) and not file:
@@ -48,8 +48,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         calibration = _read(file) if file else None
         import transformers
 
+        from qcompile.hf import KVCache
+        from qcompile.hf.generation import compile_for_generate
+
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device).eval()
+        if kv_cache:
+            KVCache(model.config, kv_cache)  # which raises now, if it cannot serve
     except ImportError:
         sys.exit("python -m qcompile needs transformers; install it with: pip install transformers")
     except (OSError, ValueError) as error:
@@ -77,7 +82,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         print(f"Calibrating on {sum(map(torch.numel, batches))} tokens.", file=sys.stderr)
         given = qcompile.calibrate(model, batches, given)
     print("Compiling; a first run takes a minute or so.", file=sys.stderr)
-    model.compile(backend="qcompile", options=given)
+    compile_for_generate(model, given, kv_cache)
     text, rate = generate()
 
     report = qcompile.report(model)
@@ -118,6 +123,7 @@ def _parser() -> argparse.ArgumentParser:
             metavar="|".join(by_text),
             default=argparse.SUPPRESS,
         )
+    parser.add_argument("--kv-cache", choices=("int8", "fp8"), help="by default it is in the model's dtype")
     parser.add_argument("--calibration", type=Path, metavar="FILE", help="UTF-8 text to calibrate on")
     parser.add_argument("--exclude", nargs="+", metavar="GLOB", default=argparse.SUPPRESS)
     parser.add_argument("--dump", metavar="DIRECTORY", default=argparse.SUPPRESS)

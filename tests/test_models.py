@@ -42,9 +42,9 @@ def test_predictions_stay_close_to_float(name, kind, options, most_kl):
 
 
 def test_the_command_line(capsys):
-    main(["--prompt", "What is the capital of France?", "--tokens", "12"])
+    main(["--prompt", "What is the capital of France?", "--tokens", "12", "--kv-cache", "int8"])
     output = capsys.readouterr().out
-    assert "211 of 211 matrices quantized" in output
+    assert "211 of 211 matrices quantized" in output and "fused for int8 keys and values" in output
     assert re.search(r"^qcompile: .*Paris", output, re.MULTILINE)
     assert re.search(r"^eager bfloat16 +[\d.]+ +269\nqcompile int8 +[\d.]+ +136$", output, re.MULTILINE)
 

@@ -131,7 +131,9 @@ def unguard_insides(placeholders: Sequence[Node]) -> None:
     guards = TracingContext.get().guards_context.dynamo_guards
     for guard in list(guards) if sources else ():
         whole = re.sub(r"\.(inner|__tensor_flatten__\(\)\[0\])$", "", guard.name)
-        if whole in sources and (whole != guard.name or guard.create_fn_name() == "TENSOR_SUBCLASS_METADATA_MATCH"):
+        if whole in sources and (
+            whole != guard.name or guard.create_fn_name() == "TENSOR_SUBCLASS_METADATA_MATCH"
+        ):
             guards.inner.discard(guard)
 
 

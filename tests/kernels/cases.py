@@ -35,6 +35,7 @@ COVERING_SCHEMES = [
     Scheme(WeightFormat("int4", 64, symmetric=False, offsets=True), FP8_INPUTS),
     Scheme(WeightFormat("int8", column_scaled=True), InputFormat("int8", "tensor")),
     STATIC_FP8,
+    Scheme(WeightFormat("int4", 64, symmetric=False, wide_scales=True), INT8_INPUTS),
 ]
 
 ALL_SCHEMES = [
