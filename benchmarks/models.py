@@ -123,7 +123,7 @@ class Bench:
         return time.perf_counter() - start
 
     def generating(self, name: str, prompt: Tensor, steps: int, expected: Tensor, heads: Any = None) -> Turn:
-        """With `heads`, a cache has all but the last token already, which spares a long prefill in each turn."""
+        """With `heads`, a cache has all but the last token already, which spares a long prefill."""
         model = self.runner(name)
 
         def turn() -> float:
@@ -189,7 +189,7 @@ class Bench:
         return lambda: statistics.median(self.timed(partial(step, next(tokens))) for _ in range(STEPS))
 
     def take_turns(self, turns: dict[str, Turn]) -> dict[str, float]:
-        """The first round compiles, and does not count. A contender ten times off the best gets only one more."""
+        """The first round compiles, and does not count. A contender ten times off the best gets one more."""
         times: dict[str, list[float]] = {name: [] for name in turns}
         for round_ in range(1 + self.rounds):
             best = min(min(seen, default=0) for seen in times.values())
@@ -225,7 +225,7 @@ class Bench:
         return results
 
     def cache_error(self) -> dict[str, float]:
-        """The KL that an 8-bit cache adds to the float model, over 4096 tokens, and its bytes against bf16's."""
+        """The KL that an 8-bit cache adds to the float model over 4096 tokens, and its share of bytes."""
         tokens, results = self.tokens[None, :4096], {}
         hidden = self.reference.model(tokens, use_cache=False).last_hidden_state[0]
         for dtype in ("int8", "fp8"):

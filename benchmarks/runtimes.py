@@ -117,7 +117,7 @@ def _write_gguf(name: str, file: Path) -> None:
 
 
 class OpenVino:
-    """A stateful model from `optimum-cli`, with the runtime's defaults: dynamic int8 inputs and an 8-bit cache."""
+    """A stateful model from `optimum-cli`, with the runtime's defaults: int8 inputs and an 8-bit cache."""
 
     def __init__(self, kind: str, model: str, folder: Path) -> None:
         import openvino

@@ -15,9 +15,10 @@ from qcompile import ir, patterns
 from qcompile._torch import dynamo, inductor
 from qcompile._torch.replay import replaying
 from qcompile.dump import Trace
+from qcompile.gemm import GemmSpec
 from qcompile.ir import Launch
 from qcompile.kernels import target_for
-from qcompile.kernels.target import AttentionKernel
+from qcompile.kernels.target import AttentionKernel, Target
 from qcompile.options import Options
 from qcompile.passes.attention import fuse_attention
 from qcompile.passes.counters import split_off_counters
@@ -100,7 +101,7 @@ def build(
 
 def _prepare(launches: list[Launch]) -> list[list[str]]:
     """Returns the names of each launch's kernels."""
-    together = defaultdict(list)
+    together: dict[tuple[Target, int | None], list[GemmSpec]] = defaultdict(list)
     for launch in launches:
         together[launch.target, launch.rows] += [launch.spec] * bool(launch.spec.outputs)
     for (target, rows), specs in together.items():

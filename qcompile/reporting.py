@@ -70,9 +70,10 @@ class Report:
         quantized = [layer for layer in self.layers if layer.scheme]
         packed = sum(layer.packed_bytes for layer in self.layers)
         unpacked = sum(layer.float_bytes for layer in quantized)
+        packed_from = f"{_megabytes(unpacked)} MB packed" if unpacked else "packed"
         total = (
             f"{len(quantized)} of {len(self.layers)} matrices quantized: "
-            f"{_megabytes(unpacked) + ' MB' if unpacked else 'released, and'} packed into {_megabytes(packed)} MB. "
+            f"{packed_from} into {_megabytes(packed)} MB. "
             f"Resident, float copies included: {_megabytes(self.resident_bytes)} MB."
         )
         attention = [f"Attention is fused for {kind}." for kind in dict.fromkeys(self.attention.values())]
@@ -131,7 +132,7 @@ class Use:
     fused: dict[str, None] = field(default_factory=dict)
     attention: dict[str, str] = field(default_factory=dict)
     families: dict[tuple[tuple[int, bool], ...], Recipe] = field(default_factory=dict)
-    """The siblings that it was packed with: the identity of each one's anchor, and whether it is transposed."""
+    """The siblings that it was packed with: the identity of each one's anchor, and if it is transposed."""
     frames: set[CodeType] = field(default_factory=set)
 
 

@@ -130,7 +130,7 @@ def unguard_insides(placeholders: Sequence[Node]) -> None:
     sources = {source.name for node in placeholders if (source := getattr(node, "_dynamo_source", None))}
     guards = TracingContext.get().guards_context.dynamo_guards
     for guard in list(guards) if sources else ():
-        whole = re.sub(r"\.(inner|__tensor_flatten__\(\)\[0\])$", "", guard.name)
+        whole = re.sub(r"\.(core|__tensor_flatten__\(\)\[0\])$", "", guard.name)
         if whole in sources and (
             whole != guard.name or guard.create_fn_name() == "TENSOR_SUBCLASS_METADATA_MATCH"
         ):
@@ -193,6 +193,13 @@ def borrowed(backend: Callable[..., Any]) -> Iterator[None]:
         torch.compiler.reset()
 
 
+def compile_in_place(module: nn.Module, options: dict[str, Any], graphs: int) -> None:
+    """With a recompile limit of at least `graphs`, for this module's calls alone."""
+    module.compile(backend="qcompile", options=options)
+    limit = config.patch(recompile_limit=max(graphs, config.recompile_limit))
+    module._compiled_call_impl = limit(module._compiled_call_impl)
+
+
 def forget(code: CodeType) -> None:
     """Drops the graphs of one function."""
     eval_frame.reset_code(code)
@@ -200,7 +207,7 @@ def forget(code: CodeType) -> None:
 
 @contextmanager
 def without_function_modes() -> Iterator[None]:
-    """Such as `torch.device("meta")`. Dynamo traces through a mode at every op, which takes four times as long."""
+    """Such as `torch.device("meta")`. Dynamo traces through a mode at every op, four times as slowly."""
     modes = utils.get_torch_function_mode_stack()
     utils.clear_torch_function_mode_stack()
     try:

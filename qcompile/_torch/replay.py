@@ -1,6 +1,6 @@
 """For a CPU, what CUDA graphs are for a GPU: a call that keeps its sizes becomes a flat list of kernel calls.
 
-Inductor's wrappers allocate, view and check tensors around each kernel, which with cold caches is a tenth of a
+Inductor's wrappers allocate, view and check tensors around each kernel, which with cold caches is much of a
 decoding step. Running them once on stand-ins for tensors shows which kernel gets which buffer.
 """
 

@@ -10,27 +10,27 @@ from torch.utils import _pytree
 
 
 class Wrapper(Tensor):
-    """A tensor with no memory of its own, which torch.compile traces through to `inner`."""
+    """A tensor with no memory of its own, which torch.compile traces through to `core`."""
 
-    inner: Tensor
+    core: Tensor
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(
-        cls, inner: Tensor, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device
+        cls, core: Tensor, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device
     ) -> Self:
         wrapper = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
-        wrapper.inner = inner
+        wrapper.core = core
         return wrapper
 
     def __init__(self, *_: Any) -> None:
         pass
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return ["inner"], (self.dtype, self.device)
+        return ["core"], (self.dtype, self.device)
 
     @classmethod
     def __tensor_unflatten__(cls, inner: dict[str, Tensor], kind: Any, shape: Any, strides: Any) -> Self:
-        return cls(inner["inner"], shape, strides, *kind)
+        return cls(inner["core"], shape, strides, *kind)
 
 
 def map_wrappers(kind: type, change: Callable[[Any], Any], values: Any) -> Any:

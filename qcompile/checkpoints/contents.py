@@ -222,7 +222,7 @@ def _aliases(model: nn.Module, own: Mapping[str, Tensor], given: list[list[str]]
 
 
 def _rebuild_buffers(model: Any) -> None:
-    """transformers saves no buffer that follows from the configuration, and works it out as it initializes."""
+    """transformers saves no buffer that follows from the configuration, but works it out anew."""
     for module in model.modules():
         if empty := [name for name, buffer in module.named_buffers(recurse=False) if buffer.is_meta]:
             for name in empty:

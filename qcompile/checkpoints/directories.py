@@ -49,7 +49,8 @@ def save(model: nn.Module, directory: str | os.PathLike[str], format: str = "qco
     )
 
     folder.mkdir(parents=True, exist_ok=True)
-    tag, files = secrets.token_hex(4), []
+    tag = secrets.token_hex(4)
+    files: list[str] = []
     try:
         for shard in _shards(tensors):
             files.append(f"qcompile-{tag}-{len(files):05}.safetensors")
@@ -146,8 +147,8 @@ def _save_for_torchao(model: nn.Module, plan: Plan, folder: Path) -> None:
                 weights |= {name: _plain(values.T if kin.transposed else values) for name in kin.names}
             elif format.group_size not in torchao.TILE_PACKED_GROUPS or format.permuted or kin.transposed:
                 raise ValueError(
-                    f"torchao has no form for {kin.path!r}: it takes an nn.Linear's weight, with its columns in "
-                    f"order and a group_size among {torchao.TILE_PACKED_GROUPS}."
+                    f"torchao has no form for {kin.path!r}: it takes an nn.Linear's weight, with its "
+                    f"columns in order and a group_size among {torchao.TILE_PACKED_GROUPS}."
                 )
             else:
                 weights[kin.names[0]] = weight

@@ -203,7 +203,7 @@ def _families(model: nn.Module, sightings: list[_Sighting]) -> list[Family]:
                     "released",
                     recipe._replace(cohort=None),
                     reason,
-                    old and old.error,
+                    old.error if old else None,
                     None,
                     options or (old.options if old else {}),
                 )

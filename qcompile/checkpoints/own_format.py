@@ -1,4 +1,4 @@
-"""qcompile's checkpoints, which docs/checkpoints.md describes: a manifest, and the logical weights by field."""
+"""qcompile's checkpoints, as docs/checkpoints.md describes them: a manifest, and the logical weights."""
 
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -81,7 +81,8 @@ def contents_of(manifest: Mapping[str, Any], open_files: Any) -> Contents:
         raise ValueError("The checkpoint's manifest does not give qcompile's format and a version.")
     if version > VERSION:
         raise ValueError(
-            f"The checkpoint has format version {version}, and this qcompile reads up to {VERSION}; upgrade it."
+            f"The checkpoint has format version {version}, and this qcompile reads up to {VERSION}; "
+            "upgrade it."
         )
     try:
         files, options = open_files(), from_file(manifest["options"])

@@ -112,7 +112,8 @@ class _Layer(CacheLayerMixin):
             self.lazy_initialization(key_states, value_states)
         if len(key_states) != self.batch_size:
             raise ValueError(
-                f"This KVCache holds {self.batch_size} sequences and was given {len(key_states)}; make a new one."
+                f"This KVCache holds {self.batch_size} sequences and was given {len(key_states)}; "
+                "make a new one."
             )
         self.reserve(count)
         places = torch.arange(count, device=self.device) + (self.position - self.dropped)

@@ -6,20 +6,23 @@ from typing import Any
 
 from transformers import DynamicCache, EncoderDecoderCache
 
+from qcompile._torch import dynamo
 from qcompile.hf.cache import KVCache, obstacle_for
 
+_MOST_GRAPHS = 32
+"""Prompts and steps, single and batched, padded and not, fixed and dynamic, exceed Dynamo's eight."""
 _CACHE_NAMES = ("cache", "past_key_values")
 
 
 def compile_for_generate(model: Any, options: Mapping[str, Any], kv_cache: str | None) -> None:
-    model.compile(backend="qcompile", options=dict(options))
+    dynamo.compile_in_place(model, dict(options), _MOST_GRAPHS)
     if not model.can_generate():
         return
     if model.config.is_encoder_decoder:
-        # `generate` calls the encoder directly, so its layers need the paths that they have in the whole model.
+        # `generate` calls the encoder directly. Its layers keep the paths that they have in the model.
         encoder = model.get_encoder()
         encoder.qcompile_path = next(name for name, module in model.named_modules() if module is encoder)
-        encoder.compile(backend="qcompile", options=dict(options))
+        dynamo.compile_in_place(encoder, dict(options), _MOST_GRAPHS)
 
     config = model.config.get_text_config(decoder=True)
     if kv_cache:

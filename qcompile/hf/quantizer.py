@@ -107,7 +107,8 @@ class Quantizer(HfQuantizer):
             if isinstance(cause := getattr(error, "inner_exception", None), ValueError):
                 raise cause from None
             log.warning(
-                "The model cannot be traced without its weights (%s), so they stay in memory; call qcompile.release after a first call.",
+                "The model cannot be traced without its weights (%s), so they stay in memory; "
+                "call qcompile.release after a first call.",
                 error,
             )
             return
@@ -132,7 +133,7 @@ class Quantizer(HfQuantizer):
             )
         kin, place = self._awaited[name]
         weight: Any = released(kin, place, values.dtype, values.device)
-        # Pages of the file count as the process's memory once they are read, until it says it is done with them.
+        # Pages of the file count as the process's memory from when they are read until it drops them.
         is_mapped = self._is_from_files and watch.is_mapped(values)
         weight.held.requantize(values, when_done=_torch.drop_pages if is_mapped else None)
         return weight  # type: ignore[no-any-return]
@@ -141,7 +142,7 @@ class Quantizer(HfQuantizer):
         files = contents.Files(Path(path) for path in paths or () if path.endswith(".safetensors"))
         if METHOD not in files.metadata:
             raise ValueError(
-                "config.json says that qcompile quantized this checkpoint, but its weights are not qcompile's."
+                "config.json says that qcompile quantized this checkpoint, but its weights are not so."
             )
         saved = own_format.contents_of(json.loads(files.metadata[METHOD]), lambda: files)
         own, prefix = dict(model.named_parameters(remove_duplicate=False)), f"{model.base_model_prefix}."

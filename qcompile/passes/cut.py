@@ -58,7 +58,7 @@ def cut(graph: Graph) -> list[Piece]:
 
 
 def stitch(graph: Graph, pieces: Sequence[Piece]) -> Connect:
-    """What computes `graph` by calling a function for each distinct piece, in the order that they first come."""
+    """What computes `graph` from a function for each distinct piece, in the order that they first come."""
     whole = Graph()
     keys = dict.fromkeys(piece.key for piece in pieces)
     functions = {key: whole.placeholder(f"piece_{index}") for index, key in enumerate(keys)}

@@ -1,4 +1,4 @@
-"""Finds the products against a weight and the lookups in a released one, and what the graph says about each."""
+"""Finds the products against a weight and the lookups in a released one, and what the graph says of each."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -37,7 +37,7 @@ def logical(
     column_scale: Tensor | None = None,
     input_scale: Tensor | None = None,
 ) -> QuantizedWeight:
-    """`codes` [N, K] are unsigned or fp8. The three tables have an entry for each `block` of rows and columns."""
+    """`codes` [N, K] are unsigned or fp8. The tables have an entry for each `block` of rows and columns."""
     (n, k), rows, group = codes.shape, block[0], min(block[1], codes.shape[1])
     is_grouped = group < k or offset is not None
     length = math.gcd(group if group < k else 0, max(GROUP_SIZES)) if is_grouped else k

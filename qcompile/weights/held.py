@@ -73,14 +73,14 @@ class Held:
         assert self.record.recipe is not None
         if algorithms.needs_calibration(self.record.recipe):
             raise RuntimeError(
-                f"The weight of {self.path!r} was {self.record.origin}, and its codes cannot be worked out from "
-                "new values alone; load them into a float model, or with assign=True."
+                f"The weight of {self.path!r} was {self.record.origin}, and its codes cannot be worked out "
+                "from new values alone; load them into a float model, or with assign=True."
             )
         if not all(extreme.isfinite() for extreme in values.aminmax()):
             raise ValueError(f"The new weight of {self.path!r} holds NaN or infinity.")
         with lock:
             pack, slot = self.place
-            if _waiting.get(pack, {}).get(slot, self) is not self:
+            if pack in _waiting and _waiting[pack].get(slot, self) is not self:
                 _requantize(pack)
             self._arrival, self.record = values.t() if self.transposed else values, copy.copy(self.record)
             self._when_done = when_done

@@ -1,4 +1,4 @@
-"""A weight may be a plain parameter, a shard of one, released, or one of torchao's. Here are the differences."""
+"""How the kinds of weight differ: a plain parameter, a shard of one, a released one, and torchao's."""
 
 from typing import Any
 

@@ -58,11 +58,11 @@ class _ReadOnly(Wrapper):
 
 class _View(_ReadOnly):
     def dequantize(self) -> Tensor:
-        return self.inner
+        return self.core
 
 
 class Released(_ReadOnly):
-    """Its inner tensor only numbers its `Held`. So any backend can trace it, and all look alike to guards."""
+    """Its core only numbers its `Held`. So any backend can trace it, and all look alike to guards."""
 
     held: Held | None = None
     """None while it is being traced."""
@@ -76,17 +76,17 @@ class Released(_ReadOnly):
         return weight
 
     def dequantize(self) -> Tensor:
-        return _dequantize(self.inner, list(self.shape), self.dtype, self.device)
+        return _dequantize(self.core, list(self.shape), self.dtype, self.device)
 
     def as_released(self, op: Any, *args: Any, **kwargs: Any) -> Tensor | None:
         """The result of an op that needs no dequantizing."""
         if op in (aten.detach.default, aten.alias.default):
             with torch.inference_mode(self.is_inference()):
-                alias = Released(self.inner, self.shape, self.stride(), self.dtype, self.device)
+                alias = Released(self.core, self.shape, self.stride(), self.dtype, self.device)
             alias.held = self.held
             return alias
         if op is aten.embedding.default:
-            return _look_up(self.inner, args[0], self.shape[1], self.dtype)
+            return _look_up(self.core, args[0], self.shape[1], self.dtype)
         if self.held is None:
             return None
         if op is aten.copy_.default:

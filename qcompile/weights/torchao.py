@@ -1,4 +1,4 @@
-"""torchao's quantized tensors, known by their class's name and their attributes, so torchao need not be there."""
+"""torchao's quantized tensors, known by their class's name and attributes, so it need not be installed."""
 
 from collections.abc import Callable
 from typing import Any

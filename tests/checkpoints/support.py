@@ -7,7 +7,7 @@ INT4 = {"weights": "int4"}
 
 
 class Tiny(nn.Module):
-    """A tied head, siblings, a weight that is stored transposed, a small layer and a buffer that is not saved."""
+    """A tied head, siblings, a transposed weight, a small layer and a buffer outside the state dict."""
 
     def __init__(self, hidden=300):
         super().__init__()

@@ -1,7 +1,7 @@
 """Memory for packed weights, on huge pages where the system has them.
 
-Decoding streams all the weights at every step, and on ordinary pages a fifth of that time goes to looking pages
-up. Most layers are smaller than a huge page, so they lie side by side in long mappings.
+Decoding streams all the weights at every step, and on ordinary pages a fifth of that time goes to looking
+pages up. Most layers are smaller than a huge page, so they lie side by side in long mappings.
 """
 
 import mmap

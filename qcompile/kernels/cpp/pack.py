@@ -2,9 +2,9 @@
 
 It starts with what the input needs, in fp32: the column scales, the mean row and the static scale, as far as
 there are any. Then each weight is cut into strips of `STRIP` outputs. For each group along K a strip holds a
-header and the codes. The header has the scales (bf16, or fp32 if they are wide or there is one group), and then the zero
-points or the bf16 offsets. A nest has one header: its unit, and a byte for each group, with the multiple less
-one in the high nibble and the zero point in the low.
+header and the codes. The header has the scales (bf16, or fp32 if they are wide or there is one group), and
+then the zero points or the bf16 offsets. A nest has one header: its unit, and a byte for each group, with the
+multiple less one in the high nibble and the zero point in the low.
 
 Codes are [step][output][depth] bytes. `depth` is how many K values one lane of the dot instruction takes;
 4-bit codes put the next `depth` values in the high nibbles. So a vector is a run of outputs, and no kernel

@@ -1,4 +1,4 @@
-"""Decoding attention on a GPU. Programs share out the blocks of keys, and a second kernel merges their parts."""
+"""Decoding attention on a GPU. Programs share out the keys, and a second kernel merges their parts."""
 
 import hashlib
 from collections.abc import Sequence

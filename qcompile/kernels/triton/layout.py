@@ -34,7 +34,7 @@ class Layout:
       order of K. The others are int32 words in fragment order: see `_in_fragment_order`.
     - `groups` [groups, rows], int32: a bf16 scale in the upper half and the zero point in the lowest byte,
       or else a bf16 offset in the lower half. The byte between belongs to a wide scale, or has a nested
-      group's multiple. That is only for `unpack`, as is a last row with the fp32 scale of an ungrouped format.
+      group's multiple. That is only for `unpack`, as is a last row with an ungrouped format's fp32 scale.
     - `channel_scale` [rows], fp32: the rest of the scale. For grouped formats it is the power of two that
       puts the row's largest group scale in [1, 2), where fp16 neither overflows nor runs out of bits.
     - `column_scale` and `mean` [padded_k], fp32, for the formats that have them.
