@@ -62,7 +62,7 @@ def test_a_dump_is_complete_on_a_cache_hit_too(tmp_path, monkeypatch):
     folder = tmp_path / "001"
     assert {"fuse", "pack", "inductor"} <= json.loads((folder / "seconds.json").read_text()).keys()
     for layer in json.loads((folder / "report.json").read_text())["layers"][1:]:
-        assert "void gemm(" in (folder / f"{layer['kernels'][0]}.cpp").read_text()
+        assert "void run(" in (folder / f"{layer['kernels'][0]}.cpp").read_text()
 
     page = Page(folder / "index.html")
     assert "4 compiled once" in " ".join(page.text.split()) and "modeling_llama.py:" in page.text

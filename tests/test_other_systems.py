@@ -57,7 +57,7 @@ def test_each_example_generates_on_its_scheme_and_cache(name, tmp_path, monkeypa
     tokenizer.save_pretrained(tmp_path)
     tiny_llama(layers=1, vocab_size=len(tokenizer)).save_pretrained(tmp_path)
     monkeypatch.setattr("sys.argv", ["", str(tmp_path), str(tmp_path / "saved")])
-    report = qcompile.report(runpy.run_path(DOCS / "examples" / f"from_{name}.py")["model"])
+    report = qcompile.report(runpy.run_path(f"{DOCS}/examples/from_{name}.py")["model"])
     scheme, cache = EXAMPLES[name]
     assert {layer.scheme for layer in report.layers if "proj" in layer.name and layer.kernels} == {scheme}
     assert {kind.split()[0] for kind in report.attention.values()} == {cache}

@@ -33,9 +33,9 @@ COVERING_SCHEMES = [
     Scheme(NESTED.weights),
     Scheme(WeightFormat("int4", 32, nested=True), InputFormat("int8", 64)),
     Scheme(WeightFormat("int4", 64, symmetric=False, offsets=True), FP8_INPUTS),
+    Scheme(WeightFormat("int4", 64, symmetric=False, wide_scales=True), INT8_INPUTS),
     Scheme(WeightFormat("int8", column_scaled=True), InputFormat("int8", "tensor")),
     STATIC_FP8,
-    Scheme(WeightFormat("int4", 64, symmetric=False, wide_scales=True), INT8_INPUTS),
 ]
 
 ALL_SCHEMES = [

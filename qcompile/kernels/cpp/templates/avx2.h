@@ -8,6 +8,7 @@ INLINE Ints dot_pairs(Ints a, Ints b) { return (Ints)_mm256_madd_epi16((__m256i)
 INLINE Ints load_bytes(const void* from) { return (Ints)_mm256_cvtepu8_epi32(_mm_loadu_si64(from)); }
 INLINE Ints load_signed_codes(const void* from) { return (Ints)_mm256_cvtepi8_epi32(_mm_loadu_si64(from)); }
 INLINE Ints load_byte_pairs(const void* from) { return (Ints)_mm256_cvtepu8_epi16(read<__m128i>(from)); }
+INLINE Shorts load_signed_byte_pairs(const void* from) { return (Shorts)_mm256_cvtepi8_epi16(read<__m128i>(from)); }
 INLINE Halves load_signed_bytes(const void* from) { return (Halves)_mm_cvtepi8_epi16(_mm_loadu_si64(from)); }
 INLINE Words widen(Halves values) { return (Words)_mm256_cvtepu16_epi32((__m128i)values); }
 INLINE __m128i upper(__m256i values) { return _mm256_extracti128_si256(values, 1); }

@@ -8,6 +8,7 @@ INLINE Ints dot_pairs(Ints a, Ints b) { return (Ints)_mm512_madd_epi16((__m512i)
 INLINE Ints load_bytes(const void* from) { return (Ints)_mm512_cvtepu8_epi32(read<__m128i>(from)); }
 INLINE Ints load_signed_codes(const void* from) { return (Ints)_mm512_cvtepi8_epi32(read<__m128i>(from)); }
 INLINE Ints load_byte_pairs(const void* from) { return (Ints)_mm512_cvtepu8_epi16(read<__m256i>(from)); }
+INLINE Shorts load_signed_byte_pairs(const void* from) { return (Shorts)_mm512_cvtepi8_epi16(read<__m256i>(from)); }
 INLINE Halves load_signed_bytes(const void* from) { return (Halves)_mm256_cvtepi8_epi16(read<__m128i>(from)); }
 INLINE Words widen(Halves values) { return (Words)_mm512_cvtepu16_epi32((__m256i)values); }
 INLINE Halves narrow(Words values) { return (Halves)_mm512_cvtepi32_epi16((__m512i)values); }

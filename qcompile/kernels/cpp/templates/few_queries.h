@@ -38,24 +38,24 @@ template <class T> INLINE void prefetch(const T* head, int depth) {
 // The products of ROWS queries with LANES keys, of which those from `count` on repeat the last.
 INLINE void dots(const Problem& p, const float (*queries)[PADDED_DEPTH], int64_t b, int64_t head, int64_t first,
                  int64_t count, Floats* results) {
-  constexpr int KEYS = 5 * ROWS < REGISTERS ? 4 : 2;
+  constexpr int KEYS = 5 * ROWS + 2 < REGISTERS ? 4 : 2;
   Floats products[ROWS][LANES];
+  const int64_t step = p.keys.token, value_step = p.values.token;
+  const auto* next = p.keys.at(b, head, first);
+  const auto* value = p.values.at(b, head, first);
   _Pragma("GCC unroll 1") for (int i = 0; i < LANES; i += KEYS) {
     Floats sums[ROWS][KEYS] = {};
     decltype(p.keys.data) keys[KEYS];
     UNROLL for (int j = 0; j < KEYS; j++) {
-      const int64_t t = first + least(i + j, count - 1);
-      keys[j] = p.keys.at(b, head, t);
-      prefetch(keys[j] + 2 * LANES * p.keys.token, DEPTH);
-      prefetch(p.values.at(b, head, t), VALUE_DEPTH);
+      keys[j] = next;
+      prefetch(next + 2 * LANES * step, DEPTH);
+      prefetch(value, VALUE_DEPTH);
+      next += i + j + 1 < count ? step : 0, value += value_step;
     }
-    _Pragma("GCC unroll 8") for (int d = 0; d < DEPTH; d += LANES) {
-      Floats query[ROWS];
-      UNROLL for (int r = 0; r < ROWS; r++) query[r] = load(queries[r] + d);
-      UNROLL for (int j = 0; j < KEYS; j++) {
-        const Floats key = decoded(keys[j] + d, DEPTH % LANES ? DEPTH - d : LANES);
-        UNROLL for (int r = 0; r < ROWS; r++) sums[r][j] = fma(key, query[r], sums[r][j]);
-      }
+    _Pragma("GCC unroll 4") for (int d = 0; d < DEPTH; d += 2 * LANES) UNROLL for (int j = 0; j < KEYS; j++) {
+      const Pair key = decoded_pair(keys[j] + d, DEPTH % (2 * LANES) ? DEPTH - d : 2 * LANES);
+      UNROLL for (int half = 0; half < 2; half++) UNROLL for (int r = 0; r < ROWS; r++)
+        sums[r][j] = fma(key.halves[half], load(queries[r] + d + half * LANES), sums[r][j]);
     }
     UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int j = 0; j < KEYS; j++) products[r][i + j] = sums[r][j];
   }
@@ -66,21 +66,24 @@ INLINE void dots(const Problem& p, const float (*queries)[PADDED_DEPTH], int64_t
 template <int START = 0>
 INLINE void add_values(const Problem& p, const float (*weights)[SPAN], int64_t b, int64_t head, Sight keys,
                        Partial* const* partials) {
-  constexpr int LEFT = (VALUE_DEPTH - START + LANES - 1) / LANES, FITTING = REGISTERS * 3 / 4 / ROWS;
-  constexpr int TURNS = (LEFT + FITTING - 1) / FITTING, VECTORS = (LEFT + TURNS - 1) / TURNS;
+  constexpr int LEFT = (VALUE_DEPTH - START + 2 * LANES - 1) / (2 * LANES), FITTING = (REGISTERS - 4) / ROWS / 2;
+  constexpr int TURNS = (LEFT + FITTING - 1) / FITTING, VECTORS = 2 * ((LEFT + TURNS - 1) / TURNS);
   Floats sums[ROWS][VECTORS] = {};
   const auto* values = p.values.at(b, head, keys.first) + START;
   const auto* next_keys = p.keys.at(b, head, keys.end);
   for (int64_t i = 0; i < keys.end - keys.first; i++, values += p.values.token) {
     if constexpr (START == 0) prefetch(next_keys + i * p.keys.token, DEPTH);
-    Floats weight[ROWS];
-    UNROLL for (int r = 0; r < ROWS; r++) weight[r] = splat(weights[r][i]);
-    _Pragma("GCC unroll 24") for (int v = 0; v < VECTORS; v++) {
-      const Floats value = decoded(values + v * LANES, VALUE_DEPTH - START - v * LANES);
-      UNROLL for (int r = 0; r < ROWS; r++) sums[r][v] = fma(value, weight[r], sums[r][v]);
+    UNROLL for (int v = 0; v < VECTORS; v += 2) {
+      const Pair value = decoded_pair(values + v * LANES, VALUE_DEPTH - START - v * LANES);
+      UNROLL for (int r = 0; r < ROWS; r++) {
+        // Broadcast anew for each pair, as the registers would not hold them all.
+        const float* weight = weights[r] + i;
+        asm volatile("" : "+r"(weight));
+        UNROLL for (int half = 0; half < 2; half++) sums[r][v + half] = fma(value.halves[half], splat(*weight), sums[r][v + half]);
+      }
     }
   }
-  UNROLL for (int r = 0; r < ROWS; r++) _Pragma("GCC unroll 24") for (int v = 0; v < VECTORS; v++)
+  UNROLL for (int r = 0; r < ROWS; r++) _Pragma("GCC unroll 32") for (int v = 0; v < VECTORS; v++)
     store(partials[r]->sums + START + v * LANES, sums[r][v]);
   if constexpr (TURNS > 1) add_values<START + VECTORS * LANES>(p, weights, b, head, keys, partials);
 }
@@ -106,14 +109,16 @@ void attend_span(const Problem& p, int64_t b, const int64_t* heads, int64_t s, S
   Floats tops[ROWS];
   for (int r = 0; r < ROWS; r++) {
     tops[r] = splat(HIDDEN);
-    for (int d = 0; d < DEPTH; d += LANES)
+    for (int d = 0; d < PADDED_DEPTH; d += LANES)
       store(queries[r] + d, decoded(p.queries.at(b, heads[r], s) + d, DEPTH - d) * (SCALE * unit(p.keys)));
   }
 
   for (int64_t t = keys.first; t < keys.end; t += LANES) {
     const int64_t count = keys.end - t;
     Floats products[ROWS];
-    dots(p, queries, b, head, t, count, products);
+    if (count >= LANES) dots(p, queries, b, head, t, LANES, products);
+    else dots(p, queries, b, head, t, count, products);
+    if constexpr (QUANTIZED) prefetch(p.key_scales.at(b, head, t + SPAN), 1), prefetch(p.value_scales.at(b, head, t), 1);
     const Floats scales = token_scales(p.key_scales, b, head, t, count);
     UNROLL for (int r = 0; r < ROWS; r++) {
       Floats score = products[r] * scales;

@@ -6,7 +6,7 @@ typedef Floats Wide[WIDE_VECTORS];
 
 // sums[i] += the sum over j of factors[i * APART + j * ALONG] * terms[j], for TALL values of i.
 template <int APART, int ALONG> INLINE void add_products(const float* factors, const Wide* terms, int count, Wide* sums) {
-  for (int j = 0; j < count; j++) {
+  _Pragma("GCC unroll 4") for (int j = 0; j < count; j++) {
     Wide term;
     UNROLL for (int v = 0; v < WIDE_VECTORS; v++) {
       term[v] = terms[j][v];

@@ -1,7 +1,7 @@
 // What both paths of the attention kernel share: reading heads and masks, and the exponential.
 
 constexpr float HIDDEN = -__builtin_inff();
-constexpr int PADDED_DEPTH = (DEPTH + 15) / 16 * 16, PADDED_VALUE_DEPTH = (VALUE_DEPTH + 15) / 16 * 16;
+constexpr int PADDED_DEPTH = (DEPTH + 31) / 32 * 32, PADDED_VALUE_DEPTH = (VALUE_DEPTH + 31) / 32 * 32;
 
 INLINE Floats decoded(const int8_t* from) { return to_floats(load_signed_codes(from)); }
 INLINE Floats decoded(const Float8* from) { return load_float8_over_256(from); }
@@ -14,6 +14,19 @@ template <class T> INLINE Floats decoded(const T* from, int64_t count) {
   T lanes[LANES] = {};
   if (count > 0) memcpy(lanes, from, count * sizeof(T));
   return decoded(lanes);
+}
+
+struct Pair { Floats halves[2]; };
+
+template <class T> INLINE Pair decoded_pair(const T* from, int64_t count) {
+#ifdef X86
+  // As `load_float8_over_256`, with the moving done for both at once.
+  if constexpr (std::is_same_v<T, Float8>) if (count >= 2 * LANES) {
+    const Shorts moved = load_signed_byte_pairs(from) << 7 & 0xBF80;
+    return {from_float16(read<Halves>(&moved)), from_float16(read<Halves>((const char*)&moved + sizeof(Halves)))};
+  }
+#endif
+  return {decoded(from, count), decoded(from + LANES, count - LANES)};
 }
 
 // What `decoded` leaves out of a head.
