@@ -60,8 +60,9 @@ def move_to_own_memory(tensor: Tensor) -> None:
     if hasattr(storage, "_swap_data_ptr_"):
         storage._swap_data_ptr_(storage.clone())  # keeps other views of the storage attached
     else:
+        # At the same offset, which a trace may have seen already.
         with torch.inference_mode(tensor.is_inference()):
-            tensor.data = tensor.data.clone()
+            tensor.data = _like(tensor, storage.clone())
 
 
 def borrow(tensor: Tensor) -> Tensor:
@@ -72,8 +73,12 @@ def borrow(tensor: Tensor) -> Tensor:
     address, size = torch._C._data_address(tensor), tensor.untyped_storage().nbytes()  # type: ignore[attr-defined]
     storage = torch._C._construct_storage_from_data_pointer(address, tensor.device, size)
     with torch.inference_mode(False):
-        empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-        return empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]
+        return _like(tensor, storage)
+
+
+def _like(tensor: Tensor, storage: Any) -> Tensor:
+    empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def version_counter(tensor: Tensor) -> int | None:

@@ -70,8 +70,8 @@ def _encoded(weight: QuantizedWeight) -> dict[str, Tensor]:
         fields["zero_point"] = weight.zero_point
     fields["scale"] = scale.bfloat16() if format.group_length and not format.wide_scales else scale
     fields["offset"] = None if weight.offset is None else weight.offset.bfloat16()
-    # Flat, so that no reader without qcompile can take the codes for the weight.
-    return {"": codes.flatten(), **{f".{name}": field for name, field in fields.items() if field is not None}}
+    # In three dimensions, so that no reader without qcompile can take the codes for the weight.
+    return {"": codes[:, None], **{f".{name}": field for name, field in fields.items() if field is not None}}
 
 
 def contents_of(manifest: Mapping[str, Any], open_files: Any) -> Contents:
@@ -118,9 +118,9 @@ def _read(
 def _decoded(files: Files, member: Stored, format: WeightFormat) -> QuantizedWeight:
     (name, *_), n, k, *_ = member
     codes, row_bytes = files[name], -(-k * format.bits // 8)
-    if codes.shape != (n * row_bytes,) or codes.dtype != torch.uint8:
+    if codes.shape != (n, 1, row_bytes) or codes.dtype != torch.uint8:
         raise ValueError(
-            f"its codes are {list(codes.shape)} of {codes.dtype}, where {n * row_bytes} bytes belong"
+            f"its codes are {list(codes.shape)} of {codes.dtype}, where {[n, 1, row_bytes]} bytes belong"
         )
     codes = codes.view(n, row_bytes)
     codes = numerics.from_nibbles(codes)[:, :k] if format.bits == 4 else codes

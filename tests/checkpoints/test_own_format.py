@@ -45,7 +45,7 @@ def test_a_model_that_still_has_its_floats(options, tmp_path):
 def version_1_model():
     """A layer for each kind of field."""
     layers = nn.Sequential(
-        nn.Embedding(9, 40), *(nn.Linear(40, 40) for _ in range(6)), nn.Linear(40, 9, bias=False)
+        nn.Embedding(9, 40), *(nn.Linear(40, 40) for _ in range(7)), nn.Linear(40, 9, bias=False)
     )
     layers[-1].weight = layers[0].weight
     return layers
@@ -55,7 +55,7 @@ def test_version_1_opens_whole(tmp_path):
     model = empty(version_1_model)
     qcompile.load(model, VERSION_1)
     assert_same_values(model, load_file(VERSION_1 / "values.safetensors"))
-    assert len(set(schemes(model).values())) == 7
+    assert len(set(schemes(model).values())) == 8
     qcompile.save(model, tmp_path)
     qcompile.load(again := empty(version_1_model), tmp_path)
     assert_same_values(again, model)

@@ -136,6 +136,16 @@ def test_calibration_texts_and_a_pipeline(tmp_path):
     assert "private" not in (tmp_path / "saved/config.json").read_text()
 
 
+def test_a_tied_head_with_a_bias_round_trips(tmp_path):
+    config = transformers.BertConfig(
+        hidden_size=WIDTH, intermediate_size=WIDTH, num_hidden_layers=1, num_attention_heads=4, vocab_size=300
+    )
+    transformers.BertForMaskedLM(config).save_pretrained(tmp_path)
+    model = transformers.BertForMaskedLM.from_pretrained(tmp_path, quantization_config=QCompileConfig())
+    model.save_pretrained(tmp_path / "saved")
+    assert_same_values(transformers.BertForMaskedLM.from_pretrained(tmp_path / "saved"), model)
+
+
 def test_bad_settings(folder):
     for settings, message in (
         ({"wieghts": "int4"}, "use 'weights'"),
