@@ -64,8 +64,10 @@ def check_parallelize_module():
 def check_tp_plan(folder):
     tokens = torch.arange(7)[None]
     expected = transformers.AutoModelForCausalLM.from_pretrained(folder)(tokens).logits
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, tp_plan="auto")
-    model.compile(backend="qcompile", options={**EXACT, "rules": {"*": {"group_size": 32}}})
+    config = qcompile.hf.QCompileConfig(**EXACT, group_size=32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, tp_plan="auto", quantization_config=config
+    )
     actual = model(tokens).logits
     assert (actual - expected).norm() < 0.05 * expected.norm()
     layers = [layer for layer in qcompile.report(model).layers if "proj" in layer.name]

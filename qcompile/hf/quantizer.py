@@ -15,7 +15,7 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from qcompile import _torch
-from qcompile._torch import dynamo
+from qcompile._torch import dynamo, subclasses
 from qcompile.calibration import calibrate
 from qcompile.calibration.batches import batches_of_text
 from qcompile.checkpoints import contents, directories, families, own_format
@@ -43,6 +43,7 @@ class Quantizer(HfQuantizer):
         self._in_float: dict[str, str] = {}
         self._saved: contents.Contents | None = None
         self._saved_weights: dict[str, Tensor] = {}
+        self._is_from_files = False
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
         return True
@@ -56,13 +57,17 @@ class Quantizer(HfQuantizer):
         self._is_from_files = bool(checkpoint_files)
         if self.pre_quantized:
             self._open(model, checkpoint_files)
-        elif not config.calibration and not getattr(
-            getattr(model.config, "distributed_config", None), "tp_size", None
-        ):
+        elif not config.calibration:
             self._plan(model, config.options, _device_of(device_map))
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
-        return param_name in self._awaited or param_name in self._saved_weights
+        if param_name not in self._awaited and param_name not in self._saved_weights:
+            return False
+        # A shard keeps its floats, and is packed when the model is compiled.
+        is_sharded = subclasses.is_distributed(model.get_parameter(param_name))
+        if is_sharded and self.pre_quantized:
+            raise ValueError("A quantized checkpoint cannot be sharded; load the float one with tp_plan.")
+        return not is_sharded
 
     def get_quantize_ops(self) -> ConversionOps:
         return _Quantize(self)

@@ -43,7 +43,7 @@ def _needs_no_communication(product: ir.Product, result: Any) -> bool:
     x, weight, bias = map(ir.value, (product.x, product.weight, product.bias))
     if not all(subclasses.is_distributed(t) for t in (x, weight, bias) if t is not None):
         return False
-    if bias is not None and bias.dim() != 1:
+    if (bias is not None and bias.dim() != 1) or not x.dtype == weight.dtype == result.dtype:
         return False
     n, k, last = (*((1, 0) if product.transposed else (0, 1)), x.dim() - 1)
     ways = {
