@@ -58,6 +58,11 @@ class QuantizedWeight(NamedTuple):
         return QuantizedWeight(*fields)
 
 
+def is_finite(values: Tensor) -> bool:
+    """By the extremes, which takes no memory."""
+    return all(extreme.isfinite() for extreme in values.detach().aminmax())
+
+
 def invalidity(weight: QuantizedWeight, n: int, k: int, inputs: InputFormat | None) -> str | None:
     """The first way in which a weight from a file is not as the class describes it."""
     format = weight.format
@@ -77,11 +82,7 @@ def invalidity(weight: QuantizedWeight, n: int, k: int, inputs: InputFormat | No
         field = getattr(weight, name)
         if (found := field is not None and (tuple(field.shape), field.dtype)) != form:
             return f"its {name} is {found or 'missing'}, where {form or 'none'} belongs"
-        if (
-            form
-            and field.dtype == torch.float32
-            and not all(extreme.isfinite() for extreme in field.aminmax())
-        ):
+        if form and field.dtype == torch.float32 and not is_finite(field):
             return f"its {name} holds NaN or infinity"
     if format.dtype == "fp8" and (weight.codes.view(torch.uint8) & 0x7F).max() == 0x7F:
         return "its codes hold NaN"

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qcompile import _torch, algorithms, reporting
+from qcompile import _torch, algorithms, numerics, reporting
 from qcompile._torch import dynamo
 from qcompile.checkpoints import families
 from qcompile.checkpoints.families import Family, Kin
@@ -29,15 +29,7 @@ def release(model: nn.Module, options: Mapping[str, Any] | None = None, example_
     """
     root = dynamo.model_of(model)
     plan = families.find(root, options, example_inputs)
-    requests = {index: family.request(root) for index, family in enumerate(plan.families)}
-    jobs = []
-    for index, family in enumerate(plan.families):
-        _check(requests[index])
-        jobs.append(
-            Job.on(
-                partial(_release, root, family, requests, index), [m.weight for m in requests[index].members]
-            )
-        )
+    jobs = [_checked_job(root, family) for family in plan.families]
     forget_graphs(root)
     with store.lock:
         run_all(jobs)
@@ -45,19 +37,21 @@ def release(model: nn.Module, options: Mapping[str, Any] | None = None, example_
     give_memory_back(root)
 
 
-def _check(request: store.Request) -> None:
-    """All that could fail halfway, when some float weights are gone already."""
+def _checked_job(model: nn.Module, family: Family) -> Job:
+    """Checks all that could fail halfway, when some float weights are gone already. The job holds none."""
+    request = family.request(model)
     for member in request.members:
         if not kinds.has_floats(member.weight):
             continue
         if algorithms.needs_calibration(request.recipe):
             logical.calibrated(member)
-        if not all(extreme.isfinite() for extreme in member.weight.detach().aminmax()):
+        if not numerics.is_finite(member.weight):
             raise records.not_finite(member.path)
+    return Job.on(partial(_release, model, family), [member.weight for member in request.members])
 
 
-def _release(model: nn.Module, family: Family, requests: dict[int, store.Request], index: int) -> None:
-    request = requests.pop(index)
+def _release(model: nn.Module, family: Family) -> None:
+    request = family.request(model)
     pack = store.current(request) or store.pack(request)
     for slot, (kin, (_, weight, _)) in enumerate(zip(family.members, request.members, strict=True)):
         if not kinds.held_by(weight):

@@ -76,7 +76,7 @@ class Held:
                 f"The weight of {self.path!r} was {self.record.origin}, and its codes cannot be worked out "
                 "from new values alone; load them into a float model, or with assign=True."
             )
-        if not all(extreme.isfinite() for extreme in values.aminmax()):
+        if not numerics.is_finite(values):
             raise ValueError(f"The new weight of {self.path!r} holds NaN or infinity.")
         with lock:
             pack, slot = self.place
