@@ -12,7 +12,9 @@ import argparse
 import copy
 import json
 import logging
+import operator
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -37,6 +39,7 @@ MODELS = {
 STACKS = ("qcompile", "inductor", "torchao")
 PHASES = ("total", "dynamo", "pack", "backend")
 STEPS = 30
+TURNS = 300
 WARM_RUNS = 3
 
 
@@ -129,25 +132,33 @@ def cold_and_warm(name: str, stack: str, depth: int | None, new_machine: bool) -
 
 
 @torch.no_grad()
-def cost_of_cutting(name: str) -> None:
+def cost_of_cutting(name: str, is_growing: bool) -> None:
     """The steady-state step with repeated layers compiled once, beside the same graph compiled whole."""
-    from benchmarks.timing import interleaved_medians
+    from benchmarks.model_peers import separately_compiled
+    from benchmarks.timing import interleaved_times
 
     model, inputs = load(name, None)
     steps = {}
-    # Options that differ only in spelling keep Dynamo from reusing the first graph.
-    for label, options in (("cut", {}), ("whole", {"weights": "int8"})):
-        run = torch.compile(model, backend="qcompile", options=options)
+    for label in ("cut", "whole"):
+        own = copy.deepcopy(inputs)
+        if "past_key_values" in own:
+            cache = own["past_key_values"] = (
+                transformers.DynamicCache(config=model.config)
+                if is_growing
+                else transformers.StaticCache(config=model.config, max_cache_len=TURNS + 64)
+            )
+            model(torch.arange(100, 108)[None], past_key_values=cache)
+        elif is_growing:
+            return
+        steps[label] = partial(separately_compiled(model, backend="qcompile")(), **own)
         with mock.patch("qcompile.pipeline.cut", return_value=[]) if label == "whole" else nullcontext():
-            run(**inputs)
-        steps[label] = partial(run, **copy.deepcopy(inputs))
-    print(
-        name,
-        {
-            label: f"{1e3 * seconds:.2f} ms"
-            for label, seconds in interleaved_medians(steps, 4 * STEPS, settle=0).items()
-        },
-    )
+            for _ in range(40):
+                steps[label]()
+    times = interleaved_times(steps, TURNS, settle=0)
+    cut, whole = (1e3 * statistics.median(seen) for seen in times.values())
+    ratio = statistics.median(map(operator.truediv, *times.values()))
+    kind = ", growing cache" * is_growing
+    print(f"{name}{kind}: cut {cut:.2f} ms, whole {whole:.2f} ms, median ratio {ratio:.3f}", flush=True)
 
 
 def plot(results: list[dict[str, Any]], path: Path) -> None:
@@ -187,7 +198,8 @@ def main() -> None:
 
     if arguments.cost_of_cutting:
         for name in arguments.models:
-            cost_of_cutting(name)
+            for is_growing in (False, True):
+                cost_of_cutting(name, is_growing)
         return
 
     # Builds the headers, so that no stack pays for them by coming first.

@@ -3,7 +3,9 @@ import threading
 import pytest
 import torch
 import transformers
+from torch import nn
 
+import qcompile
 from qcompile._torch import replay
 from qcompile.hf import KVCache
 from tests.support import EXACT, Layers, assert_close, compiled, tiny_llama
@@ -26,6 +28,33 @@ def test_the_steps_of_a_cut_model_with_a_counting_cache(recorded):
     steps = [run(token.clone(), past_key_values=cache).logits for token in tokens.split(1, 1)]
     assert_close(torch.cat(steps, 1), model(tokens, past_key_values=own).logits, atol=2e-3)
     assert len(recorded) == 1 and recorded[0] and cache.get_seq_length() == 2 + CALLS
+
+
+def test_the_steps_with_a_growing_cache_share_one_replay(recorded):
+    model, tokens = tiny_llama(layers=4, num_key_value_heads=2), torch.randint(500, (2, 3 + 2 * CALLS))
+    run, cache = compiled(model, **EXACT), transformers.DynamicCache()
+    steps = [run(token.clone(), past_key_values=cache).logits for token in tokens.split(1, 1)]
+    assert_close(torch.cat(steps, 1), model(tokens).logits, atol=2e-3)
+    assert len(recorded) == 1 and recorded[0]
+
+
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+def test_a_lookup_in_a_released_table(recorded, weights):
+    model = nn.Sequential(nn.Embedding(500, 192), nn.Linear(192, 500))
+    model[1].weight, tokens = model[0].weight, torch.randint(500, (1, 1))
+    qcompile.release(model, {"rules": {"1": {"weights": weights}}}, tokens)
+    run = compiled(model)
+    results = [run(tokens) for _ in range(CALLS)]
+    assert len(recorded) == 1 and recorded[0] and torch.equal(results[0], results[-1])
+
+
+def test_sizes_that_vary_and_then_settle(recorded):
+    model = Layers(lambda model, x: (model.b(model.a(x)[len(x) // 2 :].cos()), x[1:] @ x.T, -x[len(x) % 3 :]))
+    run = torch.compile(model, backend="qcompile", options=EXACT, dynamic=True)
+    for rows in [*range(6, 6 + CALLS), *[8] * 2 * CALLS, 9]:
+        x = torch.randn(rows, 256)
+        assert_close(run(x), model(x), atol=2e-3)
+    assert len(recorded) == 2 and all(recorded)
 
 
 def stateful(model, x, state):
