@@ -145,6 +145,12 @@ def unpack(
     parts = [strips[:, : whole * group_bytes].unflatten(1, (whole, group_bytes))] * bool(whole)
     parts += [strips[:, None, whole * group_bytes :]] * bool(padded_k % group)
 
+    def joined(pieces: list[Tensor], dim: int) -> Tensor:
+        if isinstance(rows, range):
+            return torch.cat(pieces, dim)
+        # For bytes Inductor would call ATen, and a graph with such a call cannot be replayed.
+        return torch.cat([piece.int() for piece in pieces], dim).to(torch.uint8)
+
     def field(first: int, end: int | None, width: int) -> Tensor:
         """The same bytes of every group, as [row, step, width]."""
         found = []
@@ -155,10 +161,10 @@ def unpack(
             else:
                 chosen = by_output[rows // STRIP, rows % STRIP]
             found.append(chosen.flatten(1, 2))
-        return torch.cat(found, 1)
+        return joined(found, 1)
 
     codes = field(header, None, depth)
-    codes = torch.stack([codes & 15, codes >> 4], 2) if format.bits == 4 else codes
+    codes = joined([codes & 15, codes >> 4], 2) if format.bits == 4 else codes
     codes = codes.flatten(1)[:, :k].contiguous()
     scale = _floats(field(0, STRIP * scale_bytes, scale_bytes))
     tables = {"scale": scale, "zero_point": torch.full_like(scale, format.middle_code, dtype=torch.uint8)}
