@@ -1,4 +1,4 @@
-"""Matrix products against a weight, however they are spelled."""
+"""Matrix products against a weight. `indirect.py` turns other ops into these."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,65 +9,50 @@ from torch.fx import Node
 
 from qcompile import ir
 from qcompile._torch import dynamo
-
-Spelling = Callable[..., tuple[Any, Any, bool, Any] | None]
-"""Takes the op's arguments and returns: the input, the matrix, whether that is [K, N], and the bias."""
+from qcompile.patterns.weights import reading_of, source_of
 
 
-def _matmul(input: Any, other: Any) -> tuple[Any, Any, bool, Any]:
-    return input, other, True, None
+class Operands(NamedTuple):
+    x: Any
+    matrix: Any
+    is_transposed: bool
+    """Whether the matrix is [K, N]."""
+    bias: Any = None
+    ends: Any = None
+    """For a stack of experts: where each one's rows of `x` end."""
 
 
-def _addmm(input: Any, mat1: Any, mat2: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
-    return (mat1, mat2, True, input) if beta == 1 and alpha == 1 else None
+def _addmm(input: Any, mat1: Any, mat2: Any, *, beta: Any = 1, alpha: Any = 1) -> Operands | None:
+    return Operands(mat1, mat2, True, input) if beta == 1 and alpha == 1 else None
 
 
-PRODUCTS: dict[str, Spelling] = {
-    "linear": lambda input, weight, bias=None: (input, weight, False, bias),
+def _grouped_mm(x: Any, stack: Any, /, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
+    is_by_rows = offs is not None and bias is None and ir.value(x).dim() == 2
+    return Operands(x, stack, True, ends=offs) if is_by_rows else None
+
+
+PRODUCTS: dict[str, Callable[..., Operands | None]] = {
+    "linear": lambda input, weight, bias=None: Operands(input, weight, False, bias),
     "addmm": _addmm,
-    "matmul": _matmul,
-    "mm": lambda input, mat2: _matmul(input, mat2),
-}
-
-
-def _swaps_axes(dim0: int, dim1: int) -> bool:
-    return dim0 % 2 != dim1 % 2
-
-
-def _permutes(*dims: Any) -> bool:
-    first, _ = dims[0] if len(dims) == 1 else dims
-    return first % 2 == 1
-
-
-_SAME_MATRIX = ("to", "contiguous", "detach", "_get_data_attr", "to_local", "prim_to_local")
-
-# Ops on a matrix that a pattern looks through, and whether they transpose it.
-WEIGHT_VIEWS: dict[str, Callable[..., bool | None]] = {
-    **{name: lambda: True for name in ("t", "numpy_T", "mT")},
-    **{name: lambda *_, **__: False for name in _SAME_MATRIX},
-    "transpose": _swaps_axes,
-    "swapaxes": _swaps_axes,
-    "permute": _permutes,
-    "getattr": lambda name: {"T": True, "mT": True, "data": False}.get(name),
+    "matmul": lambda input, other: Operands(input, other, True),
+    "mm": lambda input, mat2: Operands(input, mat2, True),
+    "grouped_mm": _grouped_mm,
+    "_grouped_mm": _grouped_mm,
 }
 
 
 def match_product(node: Node) -> tuple[ir.Product, list[Node]] | None:
     """The product that the node computes, and the views between it and its weight."""
     found = ir.apply(PRODUCTS, node, *node.args)
-    if found is None:
+    if found is None or not (source := source_of(found.matrix)):
         return None
-    x, weight, transposed, bias = found
-    views = []
-    while _is_matrix(weight) and weight.args and _is_matrix(weight.args[0]):
-        swaps = ir.apply(WEIGHT_VIEWS, weight, *weight.args[1:])
-        if swaps is None or ir.value(weight).device != ir.value(weight.args[0]).device:
-            return None
-        views.append(weight)
-        weight, transposed = weight.args[0], transposed != swaps
-    if _is_matrix(weight) and weight.op == "placeholder":
-        return ir.Product(x, weight, transposed, bias), views
-    return None
+    matrix = ir.value(found.matrix)
+    if not isinstance(matrix, Tensor) or matrix.dim() != (2 if found.ends is None else 3):
+        return None
+    reading = reading_of(source, found.is_transposed)
+    if reading is None:
+        return None
+    return ir.Product(found.x, source.weight, reading, found.bias, found.ends), source.views
 
 
 class Lookup(NamedTuple):
@@ -89,8 +74,3 @@ def match_lookup(node: Node) -> Lookup | None:
         if found and found.table.op == "placeholder" and dynamo.is_plain_tensor(ir.value(found.ids))
         else None
     )
-
-
-def _is_matrix(node: Any) -> bool:
-    value = ir.value(node)
-    return isinstance(value, Tensor) and value.dim() == 2 and value.is_floating_point()

@@ -84,9 +84,8 @@ class CompiledGraph:
         self._built_for = self._identity(self._program.decisions)
 
         placeholders = list(module.graph.find_nodes(op="placeholder"))
-        self._matrices = [
-            i for i, value in enumerate(inputs) if isinstance(value, nn.Parameter) and value.dim() == 2
-        ]
+        tables = (i for i, value in enumerate(inputs) if isinstance(value, nn.Parameter) and value.dim() == 2)
+        self._matrices = sorted({*tables, *(site.position for site in self._sites)})
         self._pick_matrices = _picker(self._matrices)
         for position in self._matrices:
             dynamo.guard_dtype(placeholders[position])
@@ -134,8 +133,8 @@ class CompiledGraph:
     ) -> list[list[Tensor]]:
         requests = []
         for launch in launches:
-            places = zip(launch.positions, launch.transposed, strict=True)
-            members = [Member(paths[at], inputs[at], transposed) for at, transposed in places]
+            places = zip(launch.positions, launch.readings, strict=True)
+            members = [Member(paths[at], inputs[at], reading) for at, reading in places]
             requests.append(store.Request(members, launch.recipe, launch.target))
         return [pack.tensors for pack in store.packed(requests, id(self))]
 

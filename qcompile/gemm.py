@@ -23,9 +23,10 @@ class Operand(NamedTuple):
     """A contiguous tensor that an epilogue or a norm reads: a vector [N] or [K], or a matrix [M, N].
 
     A scale [1] is that of the static input format which the GEMM feeds, and is the last operand.
+    The ends [E] of the experts' rows are the first operand.
     """
 
-    kind: Literal["vector", "matrix", "scale"]
+    kind: Literal["vector", "matrix", "scale", "ends"]
     dtype: torch.dtype
 
 
@@ -59,6 +60,8 @@ class GemmSpec:
     """Whether the input comes multiplied by the weights' column scales."""
     feeds: Scheme | None = None
     """Of the GEMM for which the one output is quantized, after it has been rounded to its dtype."""
+    experts: int = 0
+    """If there are any, each weight is a stack of that many, and each takes its own run of the rows."""
 
     @cached_property
     def key(self) -> str:
@@ -67,7 +70,8 @@ class GemmSpec:
         x = "fed " * self.is_fed + "prescaled " * self.is_prescaled + x
         tensors = [f"{x}: {FLOAT_DTYPES[self.input_dtype]}[M, {self.k}]"]
         for index, (kind, dtype) in enumerate(self.operands):
-            tensors.append(f"t{index}: {FLOAT_DTYPES[dtype]} {kind}")
+            what = f"ends of {self.experts} experts" if kind == "ends" else kind
+            tensors.append(f"t{index}: {FLOAT_DTYPES.get(dtype) or f'i{8 * dtype.itemsize}'} {what}")
         outputs = [
             f"{epilogue.describe(output.epilogue)}: {FLOAT_DTYPES[output.dtype]}[M, {self.width(output)}]"
             for output in self.outputs
@@ -111,7 +115,11 @@ def qlinear(
         x = numerics.dequantize_input(x)
     for index, weight in enumerate(weights):
         matrix = numerics.dequantize_weight(weight)
-        leaves[epilogue.product(index)] = numerics.linear(x, matrix, None, torch.float32)
+        leaves[epilogue.product(index)] = (
+            numerics.linear_by_expert(x, matrix, operands[0], spec.widths[index], torch.float32)
+            if spec.experts
+            else numerics.linear(x, matrix, None, torch.float32)
+        )
     results = [epilogue.evaluate(output.epilogue, leaves).to(output.dtype) for output in spec.outputs]
     if spec.feeds and (format := spec.feeds.inputs):
         return [numerics.quantize_input(results[0], format, operands[-1] if format.is_static else None)]

@@ -16,18 +16,21 @@ from qcompile import _torch
 from qcompile._torch import dynamo
 from qcompile.gemm import GemmSpec
 from qcompile.kernels.target import Target
+from qcompile.reading import Reading
 from qcompile.schemes import Recipe
 
 T = TypeVar("T")
 
 
 class Product(NamedTuple):
-    """`x @ weight.T + bias`, where `weight` is a graph input that holds [N, K], or [K, N] if `transposed`."""
+    """`x @ weight.T + bias`, where `weight` is a graph input that `reading` makes a matrix of."""
 
     x: Node
     weight: Node
-    transposed: bool
+    reading: Reading
     bias: Node | None
+    ends: Node | None
+    """For a stack of experts: where each one's rows of `x` end."""
 
 
 class Site(NamedTuple):
@@ -39,7 +42,7 @@ class Site(NamedTuple):
     """The weight's path as Dynamo reached it, from the traced frame's variables."""
     n: int
     k: int
-    transposed: bool
+    reading: Reading
     is_last: bool
     is_embedded: bool
     obstacle: str | None
@@ -54,7 +57,7 @@ class Launch(NamedTuple):
     rows: int | None
     """M in the call that was traced, unless it depends on the data."""
     positions: tuple[int, ...]
-    transposed: tuple[bool, ...]
+    readings: tuple[Reading, ...]
     source_lines: tuple[dynamo.SourceLine | None, ...]
 
 
@@ -80,6 +83,14 @@ class Piece(NamedTuple):
 def value(node: Any) -> Any:
     """The fake tensor or symbol that Dynamo traced the node with, if there is one."""
     return node.meta.get("example_value") if isinstance(node, Node) else None
+
+
+def constant(node: Node) -> int | None:
+    """The integer that the node always is."""
+    number = value(node)
+    if isinstance(number, torch.SymInt):
+        return int(number.node.expr) if number.node.expr.is_number else None
+    return number if isinstance(number, int) else None
 
 
 def tensors(node: Node) -> Iterator[Tensor]:
@@ -120,11 +131,16 @@ def op_name(node: Node) -> str:
     return _function_name(node.target) if node.op == "call_function" else ""
 
 
+_NAMESAKES = {("transformers", "grouped_mm_fallback"): "grouped_mm", ("qcompile", "grouped_mm"): "grouped_mm"}
+"""Other libraries' ops that do what one of torch's does."""
+
+
 @cache
 def _function_name(target: Any) -> str:
     if _torch.is_registered_op(target):
         namespace, _, name = str(target).partition(".")
-        return name.partition(".")[0] if namespace == "aten" else ""
+        name = name.partition(".")[0]
+        return name if namespace == "aten" else _NAMESAKES.get((namespace, name), "")
     package = (getattr(target, "__module__", None) or "").partition(".")[0]
     return getattr(target, "__name__", "") if package in ("torch", "_operator", "builtins", "math") else ""
 

@@ -301,6 +301,24 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -
     return (y if bias is None else y + bias).to(dtype)
 
 
+def linear_by_expert(x: Tensor, weight: Tensor, ends: Tensor, n: int, dtype: torch.dtype) -> Tensor:
+    """Like `linear`. `weight` has the same number of rows for each expert, of which the first `n` count."""
+    return grouped_mm(x.float(), weight.unflatten(0, (len(ends), -1))[:, :n].mT, ends).to(dtype)
+
+
+@torch.library.custom_op("qcompile::grouped_mm", mutates_args=())
+def grouped_mm(x: Tensor, stack: Tensor, ends: Tensor) -> Tensor:
+    """torch's op of this name for any dtype. The rows that it leaves undefined go to the last expert."""
+    with torch.autocast(x.device.type, enabled=False):
+        parts = x.tensor_split(ends[:-1].tolist())
+        return torch.cat([rows @ matrix for rows, matrix in zip(parts, stack, strict=True)])
+
+
+@grouped_mm.register_fake
+def _(x: Tensor, stack: Tensor, ends: Tensor) -> Tensor:
+    return x.new_empty((x.shape[0], stack.shape[2]))
+
+
 def grouped(values: Tensor, group_size: int | None) -> Tensor:
     """[..., K] as [..., G, group_size]. Padding with zeros changes no scale, as every range holds zero."""
     if group_size is None:

@@ -23,9 +23,10 @@ from qcompile.options import Options
 from qcompile.passes.attention import fuse_attention
 from qcompile.passes.counters import split_off_counters
 from qcompile.passes.cut import cut, stitch
+from qcompile.passes.decompose import decompose, settle
 from qcompile.passes.fuse import fuse
 from qcompile.passes.lower import find_attentions, find_launches, lower
-from qcompile.passes.match import match
+from qcompile.passes.match import match, weights_among
 from qcompile.passes.normalize import normalize
 from qcompile.passes.producers import fuse_producers
 from qcompile.passes.quantize import insert_quantize_dequantize
@@ -57,12 +58,16 @@ def build(
     normalize(graph)
     trace.stage("normalize", graph)
 
-    sites = match(graph, inputs)
+    weights = weights_among(graph, inputs)
+    decompositions = decompose(graph, weights)
+    sites = match(graph, weights)
     decisions = dict(zip(sites, decide(list(sites.values())), strict=True))
+    recipes = {node: decision.recipe for node, decision in decisions.items() if decision.recipe}
+    settle(decompositions, recipes)
     only_read = _only_read(graph)
     trace.stage("match", graph, decisions)
 
-    insert_quantize_dequantize(graph, {node: d.recipe for node, d in decisions.items() if d.recipe})
+    insert_quantize_dequantize(graph, recipes)
     trace.stage("quantize", graph)
 
     targets = partial(target_for, emulate=options.emulate)

@@ -10,6 +10,7 @@ from qcompile import algorithms, ir
 from qcompile.kernels import target_for
 from qcompile.kernels.target import Target
 from qcompile.options import INPUT_OPTIONS, Choices, Options, covers
+from qcompile.reading import experts
 from qcompile.recipes import choices_of, resolve
 from qcompile.schemes import HEAD, Recipe, Scheme
 from qcompile.weights import calibrations, kinds
@@ -78,7 +79,7 @@ def plan(
     cohorts: dict[object, int] = {}
     decisions = []
     for site, weight in zip(sites, weights, strict=True):
-        record = kinds.record_of(weight, site.transposed)
+        record = kinds.record_of(weight, site.reading)
         path, recipe, reason = decide(site, weight, paths, options, record)
         if recipe and (algorithms.needs_calibration(recipe) or not kinds.has_floats(weight)):
             if record is None:
@@ -108,12 +109,14 @@ def decide(
                 f"{path!r} is excluded by {glob!r}, but was released and has no float weight; drop that glob."
             )
         return Decision(path, None, f"excluded by {glob!r}")
-    if obstacle := site.obstacle or kinds.obstacle(weight, site.transposed):
+    if obstacle := site.obstacle or kinds.obstacle(weight, site.reading):
         return Decision(path, None, obstacle)
 
     rule = next((rule for rule in options.rules if any(covers(rule.glob, name) for name in names)), None)
     choices = rule.choices if rule else options.choices
     target = target_for(weight.device, options.emulate)
+    if target.is_gpu and experts(site.reading):
+        return Decision(path, None, "there are no GPU kernels for a stack of experts")
     is_singled_out = rule is not None and any(map(rule.singles_out, names))
     if record and (record.was_chosen or is_singled_out):
         decision = _as_recorded(path, record, choices, is_singled_out, target)
@@ -136,7 +139,8 @@ def decide(
 
 
 def _is_head(site: ir.Site, weight: Tensor, paths: Paths) -> bool:
-    return site.is_embedded or paths.is_table(weight) or (site.is_last and site.n >= _HEAD_RATIO * site.k)
+    is_wide_and_last = site.is_last and site.n >= _HEAD_RATIO * site.k and not experts(site.reading)
+    return site.is_embedded or paths.is_table(weight) or is_wide_and_last
 
 
 def _as_recorded(

@@ -20,6 +20,7 @@ from qcompile.gemm import GemmSpec
 from qcompile.kernels.target import AttentionKernel
 from qcompile.options import Options, covers
 from qcompile.plan import Decision, Paths, layer_path
+from qcompile.reading import Reading
 from qcompile.schemes import Recipe
 from qcompile.weights import calibrations, kinds, store
 
@@ -131,8 +132,8 @@ class Use:
     """By the key of their spec. A GPU's lists grow as calls with other sizes need other kernels."""
     fused: dict[str, None] = field(default_factory=dict)
     attention: dict[str, str] = field(default_factory=dict)
-    families: dict[tuple[tuple[int, bool], ...], Recipe] = field(default_factory=dict)
-    """The siblings that it was packed with: the identity of each one's anchor, and if it is transposed."""
+    families: dict[tuple[tuple[int, Reading], ...], Recipe] = field(default_factory=dict)
+    """The siblings that it was packed with: the identity of each one's anchor, and how it is read."""
     frames: set[CodeType] = field(default_factory=set)
 
 
@@ -150,9 +151,9 @@ def record(
 ) -> None:
     """Notes what one graph does with the weights among `inputs`."""
     attention = {kernel.name: str(kernel.spec) for kernel in attentions}
-    uses = {}
+    uses, matched = {}, {site.position for site in sites}
     for position, weight in enumerate(inputs):
-        if isinstance(weight, nn.Parameter):
+        if isinstance(weight, nn.Parameter) or position in matched:
             if (use := use_of(weight)) is None or use.options != options:
                 use = _uses[kinds.anchor(weight)] = Use(options)
             uses[position] = use
@@ -166,7 +167,7 @@ def record(
             uses[site.position].decision = decision
     for launch, kernels in launches:
         family = tuple(
-            zip((id(kinds.anchor(inputs[at])) for at in launch.positions), launch.transposed, strict=True)
+            zip((id(kinds.anchor(inputs[at])) for at in launch.positions), launch.readings, strict=True)
         )
         for index, position in enumerate(launch.positions):
             uses[position].kernels[launch.spec.key] = kernels
@@ -195,10 +196,7 @@ def report(model: nn.Module) -> Report:
     known = [use for parameter in root.parameters() if (use := use_of(parameter))]
     calibrations.follow_replaced_parameters()
     kept = [
-        codes.nbytes
-        for w in paths.matrices.values()
-        for t in (False, True)
-        if (codes := calibrations.codes_of(w, t))
+        c.codes.nbytes for w in paths.matrices.values() for c in calibrations.all_of(w).values() if c.codes
     ]
     return Report(
         layers=sorted(describe(paths.matrices.values(), paths), key=lambda layer: -(layer.error or 0)),
@@ -213,7 +211,7 @@ def describe(weights: Iterable[Tensor], paths: Paths) -> list[Layer]:
     layers = []
     for weight in weights:
         known, held = use_of(weight), kinds.held_by(weight)
-        calibration = kinds.record_of(weight, False) or kinds.record_of(weight, True)
+        calibration = next(iter(kinds.records_of(weight).values()), None)
         places = packed.get(id(kinds.anchor(weight)), set()) | ({held.place} if held else set())
         decision = known.decision if known else None
         if calibration and not decision:
@@ -223,7 +221,7 @@ def describe(weights: Iterable[Tensor], paths: Paths) -> list[Layer]:
         elif paths.is_table(weight):
             reason = "an embedding table"
         elif known:
-            reason = "used, but not as the matrix of a linear, addmm or matmul"
+            reason = "used, but in no op that multiplies by it as a matrix"
         else:
             reason = "no compiled graph has used it"
         layers.append(

@@ -16,8 +16,9 @@ from qcompile.kernels import target_for
 from qcompile.kernels.cpp.isa import native_isa
 from qcompile.options import parse
 from qcompile.passes.attention import fuse_attention
+from qcompile.passes.decompose import decompose, settle
 from qcompile.passes.fuse import fuse
-from qcompile.passes.match import match
+from qcompile.passes.match import match, weights_among
 from qcompile.passes.normalize import normalize
 from qcompile.passes.producers import fuse_producers
 from qcompile.passes.quantize import insert_quantize_dequantize
@@ -36,6 +37,14 @@ def lossless(model):
             diagonal = torch.arange(max(weight.shape))
             codes[diagonal % weight.shape[0], diagonal % weight.shape[1]] = 127
             weight.data = (codes / 1024).to(weight.dtype)
+    return model.eval()
+
+
+def ternary(model):
+    """Like `lossless`, for any slice or arrangement of any weight."""
+    for weight in model.parameters():
+        if weight.dim() >= 2:
+            weight.data = (torch.randint(-1, 2, weight.shape) * 127 / 2048).to(weight.dtype)
     return model.eval()
 
 
@@ -99,12 +108,14 @@ def stages(model, *inputs, options=EXACT, dynamic=False):
 
         normalize(graph)
         keep("normalize")
-        sites = match(graph, examples)
+        candidates = weights_among(graph, examples)
+        decompositions = decompose(graph, candidates)
+        sites = match(graph, candidates)
         weights = [examples[site.position] for site in sites.values()]
         decisions = plan(list(sites.values()), weights, Paths(model), parse(options))
-        insert_quantize_dequantize(
-            graph, {n: d.recipe for n, d in zip(sites, decisions, strict=True) if d.recipe}
-        )
+        recipes = {n: d.recipe for n, d in zip(sites, decisions, strict=True) if d.recipe}
+        settle(decompositions, recipes)
+        insert_quantize_dequantize(graph, recipes)
         keep("quantize")
         fuse(graph)
         for fusion in (fuse_producers, fuse_attention):

@@ -4,7 +4,7 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import CodeType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -20,6 +20,7 @@ from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.fx import Graph, GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.utils._pytree import tree_leaves
 
 _MODULE_ATTRIBUTES = ("_param_name_to_source", "_source_to_user_stacks")
 
@@ -233,6 +234,17 @@ def compiled_callables() -> Iterator[Any]:
         if frame.f_code.co_name == "compile_wrapper" and frame.f_code.co_filename == eval_frame.__file__:
             yield frame.f_locals["fn"]
         frame = frame.f_back
+
+
+def closed_over() -> Iterator[Any]:
+    """What those callables name from their closures and their globals, also within lists and dicts."""
+    for function in filter(inspect.isfunction, compiled_callables()):
+        function = inspect.unwrap(function)
+        for cell in getattr(function, "__closure__", None) or ():
+            with suppress(ValueError):  # not assigned yet
+                yield from tree_leaves(cell.cell_contents)
+        if inspect.isfunction(function):
+            yield from tree_leaves([function.__globals__.get(name) for name in function.__code__.co_names])
 
 
 def module_behind(function: Any) -> nn.Module | None:

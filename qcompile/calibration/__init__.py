@@ -17,6 +17,7 @@ from qcompile._torch import dynamo, subclasses
 from qcompile.calibration.batches import evaluating, unpadded_calls
 from qcompile.calibration.observer import Group, Observer
 from qcompile.options import Options, parse
+from qcompile.reading import Reading
 from qcompile.schemes import Recipe
 from qcompile.weights import calibrations, kinds, logical, store
 from qcompile.weights.calibrations import Calibration, Codes
@@ -44,7 +45,7 @@ def calibrate(
     parsed = parse(options)
     observer = Observer(root, parsed)
     calls = unpadded_calls(root, batches)
-    results: dict[int, dict[bool, Calibration]] = defaultdict(dict)
+    results: dict[int, dict[Reading, Calibration]] = defaultdict(dict)
     with torch.inference_mode(False), torch.no_grad(), evaluating(root), dynamo.borrowed(observer.backend):
         run = torch.compile(root, backend=observer.backend)
         while observer.start_pass():
@@ -55,16 +56,14 @@ def calibrate(
             for group in _shown(observer.collected(), f"{stage}, quantizing layers"):
                 with torch.autocast(group.device.type, enabled=False):
                     for member, calibration in _quantize(group, parsed):
-                        results[id(member.weight)][member.transposed] = calibration
+                        results[id(member.weight)][member.reading] = calibration
     if not results:
         raise ValueError(
             "The batches reached no layer that these options quantize; compile without calibrating, "
             "and qcompile.report(model) gives the reason for each layer."
         )
     for member, reason in observer.excluded():
-        results[id(member.weight)].setdefault(
-            member.transposed, Calibration(Record("calibrated", None, reason))
-        )
+        results[id(member.weight)].setdefault(member.reading, Calibration(Record("calibrated", None, reason)))
     with store.lock:
         calibrations.keep(root, results)
         reporting.forget(root)

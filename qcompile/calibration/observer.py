@@ -19,10 +19,12 @@ from qcompile.algorithms import ALGORITHMS
 from qcompile.algorithms.statistics import Statistics
 from qcompile.options import Options
 from qcompile.passes.cut import legal_cuts
-from qcompile.passes.match import match
+from qcompile.passes.decompose import decompose, settle
+from qcompile.passes.match import match, weights_among
 from qcompile.passes.normalize import normalize
 from qcompile.passes.siblings import sibling_groups
 from qcompile.plan import Decision, Paths, decide
+from qcompile.reading import Reading
 from qcompile.schemes import Recipe
 from qcompile.weights.logical import Member
 
@@ -30,8 +32,8 @@ SMALLEST_BUDGET = 1 << 29
 _LARGEST_IN_BUDGET = 4
 """A pass holds this many times the largest layer's statistics, or the bytes above if that is more."""
 
-_Key = tuple[int, bool]
-"""A weight's identity, and whether it is transposed."""
+_Key = tuple[int, Reading]
+"""A weight's identity, and how it is read."""
 
 
 class Layer(NamedTuple):
@@ -85,7 +87,10 @@ class Observer:
     def backend(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         graph = dynamo.copy_graph(module.graph)
         normalize(graph)
-        sites = match(graph, inputs)
+        candidates = weights_among(graph, inputs)
+        decompositions = decompose(graph, candidates)
+        sites = match(graph, candidates)
+        settle(decompositions, sites)
         # Ending a call within an autocast region, say, would leave that mode switched on.
         body = [node for node in graph.nodes if node.op != "placeholder"]
         exits = {body[index] for index in legal_cuts(body)}
@@ -130,10 +135,10 @@ class Observer:
         for site, weight in zip(sites, weights, strict=True):
             if (id(weight), site) not in self._decisions:
                 decision = decide(site, weight, self._paths, self._options, has_data=True)
-                self._decisions[id(weight), site] = Member(decision.path, weight, site.transposed), decision
+                self._decisions[id(weight), site] = Member(decision.path, weight, site.reading), decision
             member, (_, recipe, reason) = self._decisions[id(weight), site]
             if recipe and type(weight) is nn.Parameter and id(weight) in self._paths.matrices:
-                layers[id(weight), site.transposed] = Layer(member, recipe, reason)
+                layers[id(weight), site.reading] = Layer(member, recipe, reason)
         if not layers or not x.numel():
             return
 

@@ -16,6 +16,7 @@ from qcompile.checkpoints.release import forget_graphs, keep_in_float, put, rele
 from qcompile.kernels import target_for
 from qcompile.numerics import QuantizedWeight, invalidity
 from qcompile.plan import layer_path
+from qcompile.reading import Reading
 from qcompile.weights.held import Place
 from qcompile.weights.jobs import Job, run_all
 from qcompile.weights.packing import Pack
@@ -77,9 +78,11 @@ class Stored(NamedTuple):
     names: list[str]
     n: int
     k: int
-    transposed: bool | None = None
+    reading: Reading | None = None
     dtype: torch.dtype | None = None
     """None, for these two, leaves it to the model."""
+    shape: tuple[int, ...] = ()
+    """Of the parameter, if it does not follow from the rest."""
 
 
 class StoredFamily(NamedTuple):
@@ -143,8 +146,10 @@ def packed_weights(model: nn.Module, families: Iterable[StoredFamily]) -> dict[s
         except (ValueError, RuntimeError, IndexError) as error:
             raise ValueError(f"Cannot load {members[0].names[0]!r}: {str(error).rstrip('.')}.") from error
         pack = Pack.of([w.to(device) for w in weights], records[0].recipe.scheme, target_for(device, None))
-        for slot, ((names, _, _, transposed, dtype), record) in enumerate(zip(members, records, strict=True)):
-            kin = Kin(names, layer_path(names[-1]), bool(transposed), record)
+        for slot, ((names, _, _, reading, dtype, shape), record) in enumerate(
+            zip(members, records, strict=True)
+        ):
+            kin = Kin(names, layer_path(names[-1]), shape, reading or False, record)
             dtype = dtype or model.get_parameter(names[0]).dtype
             new.update(dict.fromkeys(names, released(kin, Place(pack, slot), dtype, device)))
 
@@ -166,12 +171,13 @@ def home_of(tensor: Tensor) -> torch.device:
 
 
 def _oriented(model: nn.Module, member: Stored) -> Stored:
-    names, n, k, transposed, _ = member
-    if transposed is None:
-        transposed = type(model.get_submodule(names[0].rpartition(".")[0])).__name__ == "Conv1D"
+    names, n, k, reading, _, shape = member
+    if reading is None:
+        reading = type(model.get_submodule(names[0].rpartition(".")[0])).__name__ == "Conv1D"
+    shape = shape or ((k, n) if reading else (n, k))
     for name in names:
-        _check_shape(name, (k, n) if transposed else (n, k), model.get_parameter(name))
-    return member._replace(transposed=transposed)
+        _check_shape(name, shape, model.get_parameter(name))
+    return member._replace(reading=reading, shape=shape)
 
 
 def _check_shape(name: str, shape: Iterable[int], own: Tensor) -> None:

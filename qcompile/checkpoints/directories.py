@@ -21,6 +21,7 @@ from qcompile._torch import dynamo
 from qcompile.checkpoints import families, other_formats, own_format
 from qcompile.checkpoints.contents import Contents, Files, fill, read_json
 from qcompile.checkpoints.families import Plan
+from qcompile.reading import Part, parameter
 from qcompile.weights import kinds, torchao
 
 MANIFEST = "qcompile.json"
@@ -142,10 +143,10 @@ def _save_for_torchao(model: nn.Module, plan: Plan, folder: Path) -> None:
     for family in plan.families:
         format = family.recipe.scheme.weights
         for kin, weight in zip(family.members, own_format.logical_weights(model, family), strict=True):
-            if format.dtype != "int4" or len(kin.names) > 1:
+            if format.dtype != "int4" or len(kin.names) > 1 or isinstance(kin.reading, Part):
                 values = numerics.dequantize_weight(weight).bfloat16()
-                weights |= {name: _plain(values.T if kin.transposed else values) for name in kin.names}
-            elif format.group_size not in torchao.TILE_PACKED_GROUPS or format.permuted or kin.transposed:
+                weights |= {name: _plain(parameter(values, kin.shape, kin.reading)) for name in kin.names}
+            elif format.group_size not in torchao.TILE_PACKED_GROUPS or format.permuted or kin.reading:
                 raise ValueError(
                     f"torchao has no form for {kin.path!r}: it takes an nn.Linear's weight, with its "
                     f"columns in order and a group_size among {torchao.TILE_PACKED_GROUPS}."

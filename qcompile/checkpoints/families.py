@@ -9,15 +9,17 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 from torch.fx.node import map_aggregate
 
-from qcompile import ir, reporting
+from qcompile import algorithms, ir, reporting
 from qcompile._torch import dynamo, subclasses
 from qcompile.calibration.batches import as_call, evaluating
 from qcompile.kernels import target_for
 from qcompile.options import Options, parse
-from qcompile.passes.match import match
+from qcompile.passes.decompose import decompose
+from qcompile.passes.match import match, weights_among
 from qcompile.passes.normalize import normalize
 from qcompile.passes.quantize import families as families_in
 from qcompile.plan import Paths, plan
+from qcompile.reading import Reading, is_whole
 from qcompile.schemes import Recipe
 from qcompile.weights import calibrations, kinds, store
 from qcompile.weights.logical import Member
@@ -33,7 +35,8 @@ class Kin(NamedTuple):
 
     names: list[str]
     path: str
-    transposed: bool
+    shape: tuple[int, ...]
+    reading: Reading
     record: Record
 
 
@@ -42,9 +45,7 @@ class Family(NamedTuple):
     recipe: Recipe
 
     def request(self, model: nn.Module) -> store.Request:
-        members = [
-            Member(kin.path, model.get_parameter(kin.names[0]), kin.transposed) for kin in self.members
-        ]
+        members = [Member(kin.path, model.get_parameter(kin.names[0]), kin.reading) for kin in self.members]
         return store.Request(members, self.recipe, target_for(members[0].weight.device, None))
 
 
@@ -55,7 +56,7 @@ class Plan(NamedTuple):
 
 
 class _Sighting(NamedTuple):
-    weights: list[tuple[Tensor, bool]]
+    weights: list[tuple[Tensor, Reading]]
     recipe: Recipe
     reasons: list[str | None]
     options: Mapping[str, Any]
@@ -97,7 +98,8 @@ def find(
         sightings = _traced(model, parsed, example) + _recorded(weights)
     elif uses and not options:
         parsed = uses[0].options
-    return Plan(_families(model, sightings), _in_float(model, parsed))
+    found = _families(model, sightings)
+    return Plan(found, _in_float(model, parsed, found))
 
 
 def example_for(model: Any) -> dict[str, Tensor]:
@@ -136,11 +138,13 @@ def _traced(model: nn.Module, options: Options, example: Any) -> list[_Sighting]
     def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         graph = dynamo.copy_graph(module.graph)
         normalize(graph)
-        sites = match(graph, inputs)
+        candidates = weights_among(graph, inputs)
+        decompose(graph, candidates)
+        sites = match(graph, candidates)
         weights = [inputs[site.position] for site in sites.values()]
         decisions = dict(zip(sites, plan(list(sites.values()), weights, paths, options), strict=True))
         for family in families_in(graph, {node: d.recipe for node, d in decisions.items() if d.recipe}):
-            members = [(inputs[sites[node].position], sites[node].transposed) for node in family]
+            members = [(inputs[sites[node].position], sites[node].reading) for node in family]
             recipe: Any = decisions[next(iter(family))].recipe
             sightings.append(
                 _Sighting(members, recipe, [decisions[n].reason for n in family], options.portable())
@@ -166,7 +170,7 @@ def _compiled(weights: list[nn.Parameter]) -> list[_Sighting]:
     sightings = {}
     for use in filter(None, map(reporting.use_of, weights)):
         for family, recipe in use.families.items():
-            members: Any = [(by_anchor.get(anchor), transposed) for anchor, transposed in family]
+            members: Any = [(by_anchor.get(anchor), reading) for anchor, reading in family]
             others: Any = [weight is not None and reporting.use_of(weight) for weight, _ in members]
             if all(other and family in other.families for other in others):
                 reasons = [other.decision.reason for other in others]
@@ -176,29 +180,31 @@ def _compiled(weights: list[nn.Parameter]) -> list[_Sighting]:
 
 def _recorded(weights: list[nn.Parameter]) -> list[_Sighting]:
     sightings: dict[Hashable, _Sighting] = {}
-    for weight, transposed in ((w, t) for w in weights if w.dim() == 2 for t in (False, True)):
-        if (record := kinds.record_of(weight, transposed)) and record.recipe:
+    for weight, reading, record in (
+        (w, *pair) for w in weights if w.dim() >= 2 for pair in kinds.records_of(w).items()
+    ):
+        if record.recipe:
             held = kinds.held_by(weight)
             key = held.place.pack if held else record.cohort if kinds.has_floats(weight) else id(weight)
             sighting = sightings.setdefault(
                 (key, record.recipe), _Sighting([], record.recipe, [], record.options)
             )
-            sighting.weights.append((weight, transposed))
+            sighting.weights.append((weight, reading))
             sighting.reasons.append(record.reason)
     return list(sightings.values())
 
 
 def _families(model: nn.Module, sightings: list[_Sighting]) -> list[Family]:
-    """A weight has one set of codes. One that is multiplied both ways round keeps its floats."""
+    """A weight has one set of codes. One that is read in two ways, or only in part, keeps its floats."""
     names, paths, families = names_by_weight(model), Paths(model), []
     ways = defaultdict(set)
-    for weight, transposed in (member for sighting in sightings for member in sighting.weights):
-        ways[id(weight)].add(transposed)
+    for weight, reading in (member for sighting in sightings for member in sighting.weights):
+        ways[id(weight)].add(reading)
     for weights, recipe, reasons, options in sightings:
         members = []
-        for (weight, transposed), reason in zip(weights, reasons, strict=True):
-            if id(weight) in names and len(ways.pop(id(weight), ())) == 1:
-                old = kinds.record_of(weight, transposed)
+        for (weight, reading), reason in zip(weights, reasons, strict=True):
+            if id(weight) in names and len(ways.pop(id(weight), ())) == 1 and is_whole(weight.shape, reading):
+                old = kinds.record_of(weight, reading)
                 record = Record(
                     "released",
                     recipe._replace(cohort=None),
@@ -207,18 +213,24 @@ def _families(model: nn.Module, sightings: list[_Sighting]) -> list[Family]:
                     None,
                     options or (old.options if old else {}),
                 )
-                members.append(Kin(names[id(weight)], paths.of(weight)[0], transposed, record))
+                members.append(
+                    Kin(names[id(weight)], paths.of(weight)[0], tuple(weight.shape), reading, record)
+                )
         families += [Family(members, recipe._replace(cohort=None))] * bool(members)
     return families
 
 
-def _in_float(model: nn.Module, options: Options) -> dict[str, str]:
+def _in_float(model: nn.Module, options: Options, families: list[Family]) -> dict[str, str]:
     paths, reasons = Paths(model), {}
+    with_codes = {kin.names[0] for family in families for kin in family.members}
     for name, weight in model.named_parameters():
-        if record := next(
-            (r for t in (False, True) if (r := calibrations.of(weight, t)) and not r.recipe), None
-        ):
+        records = [calibration.record for calibration in calibrations.all_of(weight).values()]
+        if record := next((record for record in records if not record.recipe), None):
             reasons[name] = str(record.reason)
         elif glob := options.excluding(paths.of(weight)):
             reasons[name] = f"excluded by {glob!r}"
+        elif name not in with_codes and any(
+            r.recipe and algorithms.needs_calibration(r.recipe) for r in records
+        ):
+            reasons[name] = "its calibration, being for several matrices, could not be kept"
     return reasons

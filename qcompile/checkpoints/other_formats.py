@@ -185,7 +185,7 @@ def _compressed_tensors(config: Config, files: Files, model: nn.Module) -> Itera
             f"{module}.input_zero_point",
         ]
         yield _Layer(
-            Stored([f"{module}.weight"], n, k, transposed=False), keys, partial(read, module, n, k, group)
+            Stored([f"{module}.weight"], n, k, reading=False), keys, partial(read, module, n, k, group)
         )
 
 
@@ -243,7 +243,7 @@ def _torchao(config: Config, files: Files, model: nn.Module) -> Iterator[_Layer]
             keys = {field: _torchao_key(name, field) for field in described["_tensor_data_names"]}
             n, k, *_ = described["_data"].get("shape") or files.shape(keys["qdata"])
             read_it = partial(read, described["_type"], described["_data"], keys)
-            yield _Layer(Stored([name], n, k, transposed=False), list(keys.values()), read_it)
+            yield _Layer(Stored([name], n, k, reading=False), list(keys.values()), read_it)
 
 
 def _torchao_key(name: str, field: str) -> str:

@@ -14,6 +14,7 @@ from qcompile.checkpoints.families import Family, Plan
 from qcompile.gemm import FLOAT_DTYPES
 from qcompile.numerics import QuantizedWeight
 from qcompile.options import from_file
+from qcompile.reading import Part, from_argument, is_whole, matrix_shape
 from qcompile.schemes import NEST, NESTED_GROUP, InputFormat, Recipe, Scheme, WeightFormat, is_valid
 from qcompile.weights import logical, store
 from qcompile.weights.records import Record
@@ -28,11 +29,11 @@ def manifest_of(model: nn.Module, plan: Plan, floats: Mapping[str, list[str]]) -
     families = []
     for members, ((weights, inputs), algorithm, _) in plan.families:
         described = []
-        for names, _, transposed, record in members:
-            weight = model.get_parameter(names[0])
-            n, k = reversed(weight.shape) if transposed else weight.shape
-            dtype = str(weight.dtype).removeprefix("torch.")
-            facts = {"n": n, "k": k, "transposed": transposed, "dtype": dtype}
+        for names, _, shape, reading, record in members:
+            n, k = matrix_shape(shape, reading)
+            dtype = str(model.get_parameter(names[0]).dtype).removeprefix("torch.")
+            facts = {"n": n, "k": k, "transposed": reading is True, "dtype": dtype}
+            facts |= {"shape": shape, "views": reading.views} if isinstance(reading, Part) else {}
             described.append({"names": names, **facts, "reason": record.reason, "error": record.error})
         formats = {"weights": weights._asdict(), "inputs": inputs and inputs._asdict()}
         families.append({**formats, "algorithm": algorithm, "members": described})
@@ -95,16 +96,26 @@ def contents_of(manifest: Mapping[str, Any], open_files: Any) -> Contents:
 def _family(described: Mapping[str, Any], files: Files, options: Mapping[str, Any]) -> StoredFamily:
     inputs, members = described["inputs"], described["members"]
     scheme = Scheme(WeightFormat(**described["weights"]), inputs and InputFormat(**inputs))
-    stored = [
-        Stored(list(m["names"]), int(m["n"]), int(m["k"]), bool(m["transposed"]), _DTYPES[m["dtype"]])
-        for m in members
-    ]
+    stored = list(map(_stored, members))
     name = stored[0].names[0]
     if not is_valid(scheme) or described["algorithm"] not in ALGORITHMS or len({m.k for m in stored}) > 1:
         raise ValueError(f"The checkpoint's manifest gives {name!r} a scheme or siblings that cannot be.")
     recipe = Recipe(scheme, described["algorithm"])
     records = [Record("loaded", recipe, m["reason"], m["error"], None, options) for m in members]
     return StoredFamily(stored, partial(_read, files, stored, records, scheme.weights))
+
+
+def _stored(member: Mapping[str, Any]) -> Stored:
+    names, n, k = list(member["names"]), int(member["n"]), int(member["k"])
+    reading, shape = (
+        from_argument(member.get("views", bool(member["transposed"]))),
+        tuple(member.get("shape", ())),
+    )
+    if isinstance(reading, Part) and not (
+        is_whole(shape, reading) and matrix_shape(shape, reading) == (n, k)
+    ):
+        raise ValueError(f"The checkpoint's manifest gives {names[0]!r} views that do not fit its shape.")
+    return Stored(names, n, k, reading, _DTYPES[member["dtype"]], shape)
 
 
 def _read(

@@ -61,9 +61,8 @@ def _release(model: nn.Module, family: Family) -> None:
 def released(kin: Kin, place: Place, dtype: torch.dtype, device: torch.device) -> nn.Parameter:
     pack: Pack = place.pack
     cohort = records.cohort_of(pack.unpack(place.slot, range(1))) if pack.tensors else None
-    held = Held(kin.path, kin.transposed, place, dataclasses.replace(kin.record, cohort=cohort))
-    shape = pack.widths[place.slot], pack.k
-    return parameter_for(held, shape[::-1] if kin.transposed else shape, dtype, device)
+    held = Held(kin.path, kin.shape, kin.reading, place, dataclasses.replace(kin.record, cohort=cohort))
+    return parameter_for(held, dtype, device)
 
 
 def put(model: nn.Module, names: Iterable[str], tensor: Tensor) -> None:
@@ -84,7 +83,7 @@ def forget_graphs(model: nn.Module) -> None:
 
 def keep_in_float(model: nn.Module, reasons: Mapping[str, str], origin: Any) -> None:
     results = {
-        id(model.get_parameter(name)): dict.fromkeys((False, True), Calibration(Record(origin, None, reason)))
+        id(model.get_parameter(name)): {calibrations.ANY: Calibration(Record(origin, None, reason))}
         for name, reason in reasons.items()
     }
     calibrations.keep(model, results)

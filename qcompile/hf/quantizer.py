@@ -23,6 +23,7 @@ from qcompile.checkpoints.release import give_memory_back, keep_in_float, put, r
 from qcompile.hf.config import METHOD
 from qcompile.hf.generation import compile_for_generate
 from qcompile.kernels import target_for
+from qcompile.reading import matrix_shape
 from qcompile.weights import kinds, watch
 from qcompile.weights.held import Place
 from qcompile.weights.packing import Pack
@@ -120,9 +121,7 @@ class Quantizer(HfQuantizer):
         _torch.trim_heap()  # of the trace
         self._in_float = plan.in_float
         for members, recipe in plan.families:
-            shapes = [
-                model.get_parameter(kin.names[0]).shape[:: -1 if kin.transposed else 1] for kin in members
-            ]
+            shapes = [matrix_shape(kin.shape, kin.reading) for kin in members]
             empty = Pack(
                 [], recipe.scheme, target_for(device, None), shapes[0][1], tuple(n for n, _ in shapes)
             )

@@ -15,30 +15,34 @@ from qcompile.gemm import GemmSpec, Operand, Output, qlinear
 from qcompile.patterns import CHAINS, Chain, Region
 from qcompile.patterns.chain import operand_kind
 
+_LINEARS = (numerics.linear, numerics.linear_by_expert)
+
 
 class _Linear(NamedTuple):
-    """A `numerics.linear` node, read back through its dequantize and quantize nodes."""
+    """A node of `_LINEARS`, read back through its dequantize and quantize nodes."""
 
     x: Node
     weights: Node
     """The node that quantizes its weight and its siblings'."""
     bias: Node | None
+    ends: Node | None
     scaffolding: list[Node]
 
     @classmethod
     def of(cls, node: Any) -> "_Linear":
-        x, dequantized, bias, _ = node.args
+        x, dequantized, third, *_ = node.args
+        bias, ends = (third, None) if node.target is numerics.linear else (None, third)
         scaffolding = [dequantized, dequantized.args[0]]
         if x.target is numerics.dequantize_input:
             scaffolding += [x, x.args[0]]
             x = x.args[0].args[0]
-        return cls(x, dequantized.args[0].args[0], bias, scaffolding)
+        return cls(x, dequantized.args[0].args[0], bias, ends, scaffolding)
 
 
 def fuse(graph: Graph) -> None:
     order = {node: index for index, node in enumerate(graph.nodes)}
     epochs = ir.epochs(graph)
-    linears = {node: _Linear.of(node) for node in graph.nodes if node.target is numerics.linear}
+    linears = {node: _Linear.of(node) for node in graph.nodes if node.target in _LINEARS}
     families = defaultdict(list)
     for node, linear in linears.items():
         families[linear.weights].append(node)
@@ -85,12 +89,15 @@ def _emit(
     k = int(ir.value(first.x).shape[-1])
     widths = tuple(int(ir.value(node).shape[-1]) for node in products)
     operands: list[tuple[Node, Operand]] = []
+    if first.ends:
+        operands.append((first.ends, Operand("ends", ir.value(first.ends).dtype)))
     outputs = tuple(_output(chain, products, linears, operands) for chain in chains)
     scheme = first.weights.meta["recipe"].scheme
-    spec = GemmSpec(scheme, k, widths, ir.value(first.x).dtype, tuple(kind for _, kind in operands), outputs)
+    kinds, experts = tuple(kind for _, kind in operands), len(ir.value(first.ends)) if first.ends else 0
+    spec = GemmSpec(scheme, k, widths, ir.value(first.x).dtype, kinds, outputs, experts=experts)
 
     with graph.inserting_before(min((chain.result for chain in chains), key=order.__getitem__)):
-        tensors = [flattened(graph, node, 1 if operand.kind == "vector" else 2) for node, operand in operands]
+        tensors = [flattened(graph, node, 2 if operand.kind == "matrix" else 1) for node, operand in operands]
         x = flattened(graph, first.x, 2)
         fused = ir.call(graph, qlinear, x, first.weights, tensors, spec.key)
         fused.meta["rows"] = dynamo.traced_count(ir.value(first.x).shape[:-1])

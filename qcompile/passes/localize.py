@@ -9,6 +9,7 @@ from torch.fx import Graph, Node
 from qcompile import ir
 from qcompile._torch import subclasses
 from qcompile.patterns import match_product
+from qcompile.reading import Part
 
 
 def localize(graph: Graph) -> None:
@@ -16,7 +17,7 @@ def localize(graph: Graph) -> None:
         found = match_product(node) if subclasses.is_distributed(ir.value(node)) else None
         if found is None or not _needs_no_communication(found[0], ir.value(node)):
             continue
-        (x, weight, transposed, bias), views = found
+        (x, weight, transposed, bias, _), views = found
         result = ir.value(node)
         summands = [
             size
@@ -41,11 +42,12 @@ def localize(graph: Graph) -> None:
 def _needs_no_communication(product: ir.Product, result: Any) -> bool:
     """Along each axis of the mesh, the outputs, the inputs, the rows or nothing may be divided."""
     x, weight, bias = map(ir.value, (product.x, product.weight, product.bias))
-    if not all(subclasses.is_distributed(t) for t in (x, weight, bias) if t is not None):
+    are_sharded = all(subclasses.is_distributed(t) for t in (x, weight, bias) if t is not None)
+    if not are_sharded or isinstance(product.reading, Part):
         return False
     if (bias is not None and bias.dim() != 1) or not x.dtype == weight.dtype == result.dtype:
         return False
-    n, k, last = (*((1, 0) if product.transposed else (0, 1)), x.dim() - 1)
+    n, k, last = (*((1, 0) if product.reading else (0, 1)), x.dim() - 1)
     ways = {
         (None, n, 0, last),
         (last, k, None, "sum"),

@@ -14,6 +14,7 @@ from qcompile.gemm import GemmSpec, qlinear, spec_for
 from qcompile.ir import Launch
 from qcompile.kernels import target_for
 from qcompile.kernels.target import AttentionKernel, Target
+from qcompile.reading import from_argument
 from qcompile.schemes import InputFormat, Scheme, WeightFormat
 from qcompile.weights.packing import Pack
 
@@ -27,7 +28,7 @@ def find_launches(graph: Graph, targets: Callable[[Any], Target]) -> dict[Node, 
     for node in graph.nodes:
         if node.target in (qlinear, numerics.look_up):
             source = _weights_of(node)
-            weights, transposed, *_ = source.args
+            weights, readings, *_ = source.args
             recipe, table = source.meta["recipe"], ir.value(weights[0])
             # A lookup is a GEMM with no outputs: all that it needs is the pack.
             of_lookup = GemmSpec(recipe.scheme, table.shape[1], (len(table),), table.dtype, (), ())
@@ -37,7 +38,7 @@ def find_launches(graph: Graph, targets: Callable[[Any], Target]) -> dict[Node, 
                 targets(table.device),
                 rows=node.meta.get("rows"),
                 positions=tuple(positions[weight] for weight in weights),
-                transposed=tuple(transposed),
+                readings=tuple(map(from_argument, readings)),
                 source_lines=source.meta["source_lines"],
             )
     return launches

@@ -1,12 +1,12 @@
 """Finds the products against a weight and the lookups in a released one, and what the graph says of each."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch.fx import Graph, Node
 
-from qcompile import ir
+from qcompile import ir, reading
 from qcompile._torch import dynamo, subclasses
 from qcompile.gemm import FLOAT_DTYPES
 from qcompile.patterns import match_lookup, match_product
@@ -14,7 +14,17 @@ from qcompile.patterns.chain import operand_kind
 from qcompile.weights.released import Released
 
 
-def match(graph: Graph, inputs: Sequence[Any]) -> dict[Node, ir.Site]:
+def weights_among(graph: Graph, inputs: Sequence[Any]) -> dict[Node, Tensor]:
+    """Parameters, and the matrices that a compiled function closes over."""
+    enclosed = {id(value) for value in dynamo.closed_over() if type(value) is Tensor and value.dim() == 2}
+    return {
+        node: value
+        for node, value in zip(graph.find_nodes(op="placeholder"), inputs, strict=True)
+        if isinstance(value, nn.Parameter) or id(value) in enclosed
+    }
+
+
+def match(graph: Graph, weights: Mapping[Node, Tensor]) -> dict[Node, ir.Site]:
     """Changes no node."""
     positions = {node: index for index, node in enumerate(graph.find_nodes(op="placeholder"))}
     written = ir.written_storages(graph.nodes)
@@ -22,22 +32,20 @@ def match(graph: Graph, inputs: Sequence[Any]) -> dict[Node, ir.Site]:
     feeds_a_product: set[Node] = set()
     for node in reversed(graph.nodes):
         found = match_product(node)
-        if found and isinstance(weight := inputs[positions[found[0].weight]], nn.Parameter):
+        if found and (weight := weights.get(found[0].weight)) is not None:
             product = found[0]
-            n, k = reversed(weight.shape) if product.transposed else weight.shape
+            n, k = reading.sizes(weight.shape, product.reading)
             sites[node] = ir.Site(
                 position=positions[product.weight],
                 source=dynamo.source_path(product.weight),
                 n=n,
                 k=k,
-                transposed=product.transposed,
+                reading=product.reading,
                 is_last=node not in feeds_a_product,
                 is_embedded=any(ir.op_name(user) == "embedding" for user in product.weight.users),
                 obstacle=_obstacle(node, product, weight, written),
             )
-        elif (lookup := match_lookup(node)) and isinstance(
-            weight := inputs[positions[lookup.table]], Released
-        ):
+        elif (lookup := match_lookup(node)) and isinstance(weight := weights.get(lookup.table), Released):
             n, k = weight.shape
             sites[node] = ir.Site(
                 positions[lookup.table], dynamo.source_path(lookup.table), n, k, False, False, True, None
@@ -55,7 +63,7 @@ def _obstacle(node: Node, product: ir.Product, weight: Tensor, written: set[int]
         return f"there are no kernels for {weight.device.type} tensors"
     if unsupported := {weight.dtype, x.dtype, result.dtype} - FLOAT_DTYPES.keys():
         return f"there are no kernels for {unsupported.pop()}"
-    if subclasses.local(weight).numel() == 0:
+    if subclasses.local(weight).numel() == 0 or 0 in reading.sizes(weight.shape, product.reading):
         return "the weight is empty"
     if not all(isinstance(size, int) for size in ir.value(product.weight).shape):
         return "the weight's shape is dynamic"

@@ -9,6 +9,7 @@ from qcompile import ir, numerics
 from qcompile._torch import dynamo
 from qcompile.passes.siblings import sibling_groups
 from qcompile.patterns import match_lookup, match_product
+from qcompile.reading import Reading, as_argument
 from qcompile.schemes import InputFormat, Recipe
 from qcompile.weights.logical import quantize_weights
 
@@ -25,7 +26,7 @@ def insert_quantize_dequantize(graph: Graph, recipes: Mapping[Node, Recipe]) -> 
     for siblings in families(graph, recipes):
         recipe, products = recipes[next(iter(siblings))], siblings.values()
         weights = _weights(
-            list(siblings), [p.weight for p in products], [p.transposed for p in products], recipe
+            list(siblings), [p.weight for p in products], [p.reading for p in products], recipe
         )
         for index, node in enumerate(siblings):
             replaced += _replace(node, weights, index, recipe.scheme.inputs)
@@ -40,10 +41,11 @@ def insert_quantize_dequantize(graph: Graph, recipes: Mapping[Node, Recipe]) -> 
     ir.erase_unused(graph, replaced)
 
 
-def _weights(readers: list[Node], matrices: list[Node], transposed: list[bool], recipe: Recipe) -> Node:
+def _weights(readers: list[Node], matrices: list[Node], readings: list[Reading], recipe: Recipe) -> Node:
     graph = readers[0].graph
     with graph.inserting_before(readers[0]):
-        weights = ir.call(graph, quantize_weights, matrices, transposed, *recipe.scheme, recipe.algorithm)
+        ways = list(map(as_argument, readings))
+        weights = ir.call(graph, quantize_weights, matrices, ways, *recipe.scheme, recipe.algorithm)
     weights.meta.update(recipe=recipe, source_lines=tuple(map(dynamo.source_line, readers)))
     return weights
 
@@ -52,12 +54,18 @@ def _replace(node: Node, weights: Node, index: int, inputs: InputFormat | None) 
     """Returns the nodes that may now be unused."""
     graph, found = node.graph, match_product(node)  # again, as its input may have been replaced
     assert found is not None
-    (x, _, _, bias), views = found
+    (x, _, _, bias, ends), views = found
+    result = ir.value(node)
     with graph.inserting_before(node):
         if inputs:
             x = ir.call(graph, numerics.quantize_input_for, x, inputs, weights)
             x = ir.call(graph, numerics.dequantize_input, x)
         weight = ir.call(graph, numerics.dequantize_weight, ir.call(graph, operator.getitem, weights, index))
-        linear = ir.call(graph, numerics.linear, x, weight, bias, ir.value(node).dtype)
+        if ends is None:
+            linear = ir.call(graph, numerics.linear, x, weight, bias, result.dtype)
+        else:
+            linear = ir.call(
+                graph, numerics.linear_by_expert, x, weight, ends, int(result.shape[-1]), result.dtype
+            )
     node.replace_all_uses_with(ir.take_over(linear, node))
     return [node, *views]

@@ -25,7 +25,7 @@ def sibling_groups(graph: Graph, kinds: Mapping[Node, Hashable]) -> list[dict[No
         rows: Any = product.x
         while ir.keeps_rows(rows) and epochs[rows] == epochs[node]:
             rows = rows.args[0]
-        key = rows, kind, epochs[node]
+        key = rows, product.ends, kind, epochs[node]
         group = open_groups.get(key)
         if (
             group is None

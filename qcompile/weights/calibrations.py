@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from qcompile import numerics
 from qcompile.numerics import QuantizedWeight
+from qcompile.reading import Part, Reading
 from qcompile.weights.records import Record
 
 
@@ -43,14 +44,15 @@ class Calibration(NamedTuple):
     """If they cannot be had from the weights alone."""
 
 
-ByOrientation = Mapping[bool, Calibration]
-"""A matrix may be used as [N, K] and, under True, as [K, N]."""
+ByReading = Mapping[Reading, Calibration]
+ANY: Reading = Part(())
+"""Under this stands what holds however the weight is read."""
 
 _by_weight = WeakIdKeyDictionary()
-_by_module: WeakKeyDictionary[nn.Module, dict[str, ByOrientation]] = WeakKeyDictionary()
+_by_module: WeakKeyDictionary[nn.Module, dict[str, ByReading]] = WeakKeyDictionary()
 
 
-def keep(model: nn.Module, results: Mapping[int, ByOrientation]) -> None:
+def keep(model: nn.Module, results: Mapping[int, ByReading]) -> None:
     """Replaces all that is known of the model's weights. `results` goes by their identities."""
     for module in model.modules():
         own = dict(module.named_parameters(recurse=False, remove_duplicate=False))
@@ -70,19 +72,24 @@ def follow_replaced_parameters() -> None:
                 _by_weight.setdefault(weight, calibrations)
 
 
-def of(weight: Tensor, transposed: bool) -> Record | None:
-    calibration = _by_weight.get(weight, {}).get(transposed)
-    return calibration and calibration.record
+def all_of(weight: Tensor) -> ByReading:
+    return _by_weight.get(weight, {})  # type: ignore[no-any-return]
 
 
-def codes_of(weight: Tensor, transposed: bool) -> Codes | None:
-    calibration = _by_weight.get(weight, {}).get(transposed)
-    return calibration and calibration.codes
+def of(weight: Tensor, reading: Reading) -> Record | None:
+    calibration = all_of(weight).get(reading) or all_of(weight).get(ANY)
+    return calibration.record if calibration else None
+
+
+def codes_of(weight: Tensor, reading: Reading) -> Codes | None:
+    calibration = all_of(weight).get(reading)
+    return calibration.codes if calibration else None
 
 
 def _fingerprint(weight: Tensor) -> tuple[torch.Size, int]:
     """Of the values, whatever their device, dtype and strides. Only a number for each row leaves a GPU."""
     # Squares, so that no pattern of changes along a row cancels as it would against an even slope.
+    weight = weight.detach().flatten(1)
     factors = 2 * torch.arange(weight.shape[1], device=weight.device).square() + 1
     rows = [(chunk.float().view(torch.int32) * factors).sum(1) for chunk in numerics.row_chunks(weight)]
     return weight.shape, zlib.crc32(torch.cat(rows).cpu().numpy().tobytes())

@@ -14,6 +14,7 @@ from torch import Tensor
 from qcompile import algorithms, numerics
 from qcompile.kernels import target_for
 from qcompile.numerics import QuantizedWeight
+from qcompile.reading import Reading, matrix, parameter
 from qcompile.weights.packing import Pack
 from qcompile.weights.records import Record, checked, cohort_of
 
@@ -32,8 +33,10 @@ class Place(NamedTuple):
 class Held:
     """Packs never change, so copies of a weight share theirs until one is given new values."""
 
-    def __init__(self, path: str, transposed: bool, place: Place, record: Record) -> None:
-        self.path, self.transposed, self.place = path, transposed, place
+    def __init__(
+        self, path: str, shape: Sequence[int], reading: Reading, place: Place, record: Record
+    ) -> None:
+        self.path, self.shape, self.reading, self.place = path, shape, reading, place
         self.record = record
         """Replaced whenever the values change."""
         self._arrival: Tensor | None = None
@@ -57,16 +60,16 @@ class Held:
         for start in range(0, len(values), _ROWS_AT_A_TIME):
             part = values[start : start + _ROWS_AT_A_TIME]
             part.copy_(numerics.dequantize_weight(pack.unpack(slot, range(start, start + len(part)))))
-        return values.t().contiguous() if self.transposed else values
+        return parameter(values, self.shape, self.reading)
 
     def copy_on(self, device: torch.device) -> "Held":
         pack, slot = self.settled().place
-        return Held(self.path, self.transposed, Place(_moved(pack, device), slot), self.record)
+        return Held(self.path, self.shape, self.reading, Place(_moved(pack, device), slot), self.record)
 
     def become(self, other: "Held", device: torch.device) -> None:
         twin = other.copy_on(device)
         self.settled()
-        self.transposed, self.place, self.record = twin.transposed, twin.place, copy.copy(twin.record)
+        self.reading, self.place, self.record = twin.reading, twin.place, copy.copy(twin.record)
 
     def requantize(self, values: Tensor, when_done: Callable[[Tensor], None] | None = None) -> None:
         """Takes `values` over. Siblings share their column scales, so it waits for theirs while it can."""
@@ -82,7 +85,7 @@ class Held:
             pack, slot = self.place
             if pack in _waiting and _waiting[pack].get(slot, self) is not self:
                 _requantize(pack)
-            self._arrival, self.record = values.t() if self.transposed else values, copy.copy(self.record)
+            self._arrival, self.record = matrix(values, self.reading), copy.copy(self.record)
             self._when_done = when_done
             _waiting.setdefault(pack, WeakValueDictionary())[slot] = self
             if len(_waiting[pack]) == len(pack.widths):

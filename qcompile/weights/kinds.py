@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from qcompile._torch import subclasses
+from qcompile.reading import Part, Reading
 from qcompile.weights import calibrations, torchao
 from qcompile.weights.foreign import Unsupported
 from qcompile.weights.held import Held
@@ -42,23 +43,32 @@ def anchor(weight: Tensor) -> Any:
     return held_by(weight) or next(iter(parts(weight)), weight)
 
 
-def obstacle(weight: Tensor, transposed: bool) -> str | None:
+def obstacle(weight: Tensor, reading: Reading) -> str | None:
     if has_floats(weight):
-        return None
+        is_part_of_shard = isinstance(reading, Part) and subclasses.is_distributed(weight)
+        return "it is sharded, and not used as one whole matrix" if is_part_of_shard else None
     if held := held_by(weight):
-        return None if held.transposed == transposed else "it was released for products with its transpose"
-    if not torchao.is_torchao(weight) or transposed:
+        return None if held.reading == reading else "it was released for products that read it otherwise"
+    if not torchao.is_torchao(weight) or reading:
         return f"the weight is a {type(weight).__name__}, not a plain parameter"
     found = _import(weight)
     return f"qcompile cannot represent {found}" if isinstance(found, str) else None
 
 
-def record_of(weight: Tensor, transposed: bool) -> Record | None:
+def record_of(weight: Tensor, reading: Reading) -> Record | None:
     if has_floats(weight):
-        return calibrations.of(anchor(weight), transposed)
-    if obstacle(weight, transposed):
+        return calibrations.of(anchor(weight), reading)
+    if obstacle(weight, reading):
         return None
     return held.settled().record if (held := held_by(weight)) else _import(weight)  # type: ignore[return-value]
+
+
+def records_of(weight: Tensor) -> dict[Reading, Record]:
+    held = held_by(weight)
+    readings = (
+        calibrations.all_of(anchor(weight)) if has_floats(weight) else [held.reading if held else False]
+    )
+    return {reading: record for reading in readings if (record := record_of(weight, reading))}
 
 
 def _import(weight: Tensor) -> Record | str:

@@ -1,13 +1,14 @@
 """The logical weights of a group of siblings: worked out now, or as they were left."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from qcompile import algorithms
 from qcompile._torch import subclasses
 from qcompile.numerics import QuantizedWeight
+from qcompile.reading import Reading, from_argument, matrix
 from qcompile.schemes import InputFormat, Recipe, Scheme, WeightFormat
 from qcompile.weights import calibrations, kinds, records, torchao
 from qcompile.weights.calibrations import Codes
@@ -16,25 +17,25 @@ from qcompile.weights.calibrations import Codes
 class Member(NamedTuple):
     path: str
     weight: Tensor
-    transposed: bool
+    reading: Reading
 
     @property
     def matrix(self) -> Tensor:
         """As [N, K]."""
-        values = subclasses.local(self.weight).detach()
-        return values.t() if self.transposed else values
+        return matrix(subclasses.local(self.weight).detach(), self.reading)
 
 
 def quantize_weights(
     weights: Sequence[Tensor],
-    transposed: Sequence[bool],
+    readings: Sequence[Any],
     format: WeightFormat,
     inputs: InputFormat | None,
     algorithm: str,
 ) -> list[QuantizedWeight]:
     """`quantize` as a node of a graph, which holds no user's names, and no tuple within a tuple."""
     recipe = Recipe(Scheme(format, inputs), algorithm)
-    return quantize([Member("a layer", *pair) for pair in zip(weights, transposed, strict=True)], recipe)
+    pairs = zip(weights, map(from_argument, readings), strict=True)
+    return quantize([Member("a layer", *pair) for pair in pairs], recipe)
 
 
 def quantize(members: Sequence[Member], recipe: Recipe) -> list[QuantizedWeight]:
@@ -42,7 +43,10 @@ def quantize(members: Sequence[Member], recipe: Recipe) -> list[QuantizedWeight]
         return [_as_it_stands(member, recipe) for member in members]
     if algorithms.needs_calibration(recipe):
         return [calibrated(member).on(member.weight.device) for member in members]
-    return checked(members, algorithms.quantize([member.matrix for member in members], recipe))
+    matrices = [member.matrix for member in members]
+    return records.checked(
+        [member.path for member in members], matrices, algorithms.quantize(matrices, recipe)
+    )
 
 
 def checked(members: Sequence[Member], quantized: list[QuantizedWeight]) -> list[QuantizedWeight]:
@@ -51,7 +55,7 @@ def checked(members: Sequence[Member], quantized: list[QuantizedWeight]) -> list
 
 def calibrated(member: Member) -> Codes:
     weight = subclasses.local(member.weight)
-    codes = calibrations.codes_of(weight, member.transposed)
+    codes = calibrations.codes_of(weight, member.reading)
     if not (codes and codes.are_for(weight)):
         raise ValueError(
             f"The weight of {member.path!r} has changed since it was calibrated; call qcompile.calibrate "
@@ -64,7 +68,7 @@ def _as_it_stands(member: Member, recipe: Recipe) -> QuantizedWeight:
     if held := kinds.held_by(member.weight):
         return held.logical()
     weight, _ = torchao.read(type(member.weight).__name__, member.weight)
-    record = kinds.record_of(member.weight, member.transposed)
+    record = kinds.record_of(member.weight, member.reading)
     if record is None or (weight.format, records.cohort_of(weight)) != (recipe.scheme.weights, record.cohort):
         raise ValueError(
             f"The tensors within the weight of {member.path!r} were overwritten with another format or other "

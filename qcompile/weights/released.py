@@ -68,10 +68,10 @@ class Released(_ReadOnly):
     """None while it is being traced."""
 
     @classmethod
-    def of(cls, held: Held, shape: Any, dtype: torch.dtype, device: torch.device) -> "Released":
+    def of(cls, held: Held, dtype: torch.dtype, device: torch.device) -> "Released":
         with torch.inference_mode(False):
             number = torch.tensor(held.number, device="cpu")
-        weight = cls(number, shape, (shape[1], 1), dtype, device)
+        weight = cls(number, held.shape, torch.empty(held.shape, device="meta").stride(), dtype, device)
         weight.held = held
         return weight
 
@@ -99,7 +99,7 @@ class Released(_ReadOnly):
             and device.type in ("cpu", "cuda")
         ):
             device = torch.empty(0, device=device).device  # with its index
-            return Released.of(self.held.copy_on(device), self.shape, dtype, device)
+            return Released.of(self.held.copy_on(device), dtype, device)
         return None
 
     def _take(self, source: Tensor) -> None:
@@ -120,9 +120,9 @@ class Released(_ReadOnly):
             )  # type: ignore[no-any-return]
 
 
-def parameter_for(held: Held, shape: Any, dtype: torch.dtype, device: torch.device) -> nn.Parameter:
+def parameter_for(held: Held, dtype: torch.dtype, device: torch.device) -> nn.Parameter:
     with torch.inference_mode(False):
-        return nn.Parameter(Released.of(held, shape, dtype, device), requires_grad=False)
+        return nn.Parameter(Released.of(held, dtype, device), requires_grad=False)
 
 
 @torch.library.custom_op("qcompile::dequantize", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
@@ -138,7 +138,7 @@ def _(number: Tensor, shape: list[int], dtype: torch.dtype, device: torch.device
 @torch.library.custom_op("qcompile::look_up", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _look_up(number: Tensor, ids: Tensor, width: int, dtype: torch.dtype) -> Tensor:
     held = by_number[int(number)].settled()
-    if held.transposed:
+    if held.reading:
         return nn.functional.embedding(ids, held.dequantized(dtype))
     return held.place.pack.look_up(held.place.slot, ids, dtype).contiguous()
 

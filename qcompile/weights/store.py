@@ -32,7 +32,7 @@ class Request(NamedTuple):
 
     @property
     def key(self) -> Hashable:
-        weights = tuple((id(kinds.anchor(member.weight)), member.transposed) for member in self.members)
+        weights = tuple((id(kinds.anchor(member.weight)), member.reading) for member in self.members)
         return weights, self.recipe._replace(cohort=None), self.target.name, self.members[0].weight.device
 
 
@@ -41,7 +41,7 @@ class _Entry:
 
     def __init__(self, request: Request, versions: Sequence[Hashable], holders: set[int]) -> None:
         self.members = [
-            (path, id(kinds.anchor(weight)), transposed) for path, weight, transposed in request.members
+            (path, id(kinds.anchor(weight)), reading) for path, weight, reading in request.members
         ]
         self.recipe, self.target = request.recipe, request.target
         self.versions, self.holders = versions, holders

@@ -44,7 +44,6 @@ def cases(table):
         "one row": (lambda m, x: m.a(x[0, 0]).relu(), [f"relu({BIASED})"]),
         "miss: scaled addmm": (lambda m, x: torch.addmm(m.vector, x[0], m.matrix, beta=2), []),
         "miss: column bias": (lambda m, x: torch.addmm(x[0, :, :1], x[0], m.matrix), []),
-        "miss: weight on the left": (lambda m, x: m.matrix @ x[0].T, []),
         "miss: computed weight": (lambda m, x: F.linear(x, m.matrix * 2), []),
         "miss: two activations": (lambda m, x: x[0] @ x[1].T, []),
         "miss: float64": (lambda m, x: F.linear(x.double(), m.matrix.double()), []),

@@ -15,7 +15,13 @@ from qcompile.kernels.cpp.pack import CHUNK, STRIP, Layout, header_interval, lay
 from qcompile.numerics import SMALLEST_SCALE
 from qcompile.schemes import Scheme
 
-TYPES = {torch.float32: "float", torch.bfloat16: "BFloat16", torch.float16: "Float16"}
+TYPES = {
+    torch.float32: "float",
+    torch.bfloat16: "BFloat16",
+    torch.float16: "Float16",
+    torch.int32: "int32_t",
+    torch.int64: "int64_t",
+}
 
 STACK_BYTES = 64 << 10
 
@@ -40,12 +46,13 @@ def parameters(spec: GemmSpec) -> list[tuple[str, str]]:
         *((f"const {TYPES[dtype]}*", f"operand{index}") for index, (_, dtype) in enumerate(spec.operands)),
         *((f"{TYPES[output.dtype]}*", f"out{index}") for index, output in enumerate(spec.outputs)),
         *(("int64_t", size) for size in ("M", "K", *(f"N{index}" for index in range(len(spec.outputs))))),
+        *[("int64_t", "E")] * bool(spec.experts),
     ]
 
 
 def fixed_sizes(spec: GemmSpec) -> list[int]:
     """The arguments that follow M."""
-    return [spec.k, *map(spec.width, spec.outputs)]
+    return [spec.k, *map(spec.width, spec.outputs), *[spec.experts] * bool(spec.experts)]
 
 
 def binding_type(type: str) -> str:
