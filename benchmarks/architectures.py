@@ -143,14 +143,15 @@ RANDOM = {
     "deepseek-v3": _causal(
         "deepseek_v3",
         **_TEXT,
-        **{
-            "num_key_value_heads": 8,
-            "n_routed_experts": 16,
-            "n_group": 4,
-            "topk_group": 2,
-            "num_experts_per_tok": 2,
-        },
-        **{"first_k_dense_replace": 1, "moe_intermediate_size": 256, "q_lora_rank": 256, "kv_lora_rank": 128},
+        num_key_value_heads=8,
+        n_routed_experts=16,
+        n_group=4,
+        topk_group=2,
+        num_experts_per_tok=2,
+        first_k_dense_replace=1,
+        moe_intermediate_size=256,
+        q_lora_rank=256,
+        kv_lora_rank=128,
     ),
     "albert": _transformers("albert", _text, **_TEXT),
     "deberta-v2": _transformers(

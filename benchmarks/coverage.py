@@ -108,9 +108,8 @@ def main() -> None:
     arguments.out.mkdir(parents=True, exist_ok=True)
 
     results: dict[str, Any] = {"machine": timing.machine()}
-    print(
-        "| Model | On our kernels | Error | Speed, small | Speed, large | In float |\n|---|--:|--:|--:|--:|---|"
-    )
+    print("| Model | On our kernels | Error | Speed, small | Speed, large | In float |")
+    print("|---|--:|--:|--:|--:|---|")
     for name in arguments.only:
         try:
             row = results[name] = measure(architectures[name], not arguments.no_timing)

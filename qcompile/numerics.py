@@ -257,14 +257,14 @@ def quantize_input(x: Tensor, format: InputFormat, given_scale: Tensor | None = 
 
     Every step is one correctly rounded fp32 operation, so a kernel can give the very same codes.
     A NaN or an infinity makes its group's scale non-finite, and so the whole row of the product.
-    Under a given scale a NaN still does, but whatever is too large takes the largest code.
+    Under a given scale they still do, and any other value that is too large takes the largest code.
     """
     assert format.is_static == (given_scale is not None)
     groups = grouped(x.float(), format.group_length)
     if given_scale is None:
         scale = (groups.abs().amax(-1) * (1 / format.largest)).clamp_min(SMALLEST_SCALE)
     else:
-        scale = given_scale.where(~groups.isnan().any(-1), torch.nan)
+        scale = given_scale.where(groups.isfinite().all(-1), torch.nan)
     steps = (groups * scale.reciprocal()[..., None]).flatten(-2)[..., : x.shape[-1]]
     steps = steps.clamp(-format.largest, format.largest)
     codes = steps.to(torch.float8_e4m3fn) if format.dtype == "fp8" else steps.round().to(torch.int8)

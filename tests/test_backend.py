@@ -1,10 +1,14 @@
 """Models through `torch.compile`, as users call it."""
 
+import copy
+import gc
 import os
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import qcompile
@@ -51,6 +55,108 @@ def test_every_scheme_and_dtype_on_any_number_of_rows(options, dtype):
     assert layer.scheme == str(recipe.scheme) and layer.kernels[0].startswith("qcompile_")
 
 
+def test_widths_that_no_group_divides():
+    model = nn.ModuleList([nn.Linear(288, 288), nn.Linear(4304, 64), nn.Linear(33, 7)])
+    model.forward = lambda *inputs: [layer(x) for layer, x in zip(model, inputs, strict=True)]
+    options, inputs = {"weights": "int4", "group_size": 128}, [torch.randn(17, m.in_features) for m in model]
+    results = compiled(model, **options, rules={"1": {}, "2": {}})(*inputs)
+    recipe = resolve(options, is_gpu=False, has_fp8=True)
+    assert_close(results, [specified(layer, x, recipe) for layer, x in zip(model, inputs, strict=True)])
+
+
+@pytest.mark.parametrize("options", MODES[1::2], ids=str)
+def test_zeros_give_the_bias_and_what_is_not_finite_stays_in_its_row(options):
+    model = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH), nn.ReLU(), nn.Linear(WIDTH, WIDTH))
+    model[1].weight[0], model[1].weight[1] = 0, 0.25
+    x = torch.randn(6, WIDTH)
+    x[0], x[1, 3], x[2, 5], x[3, 7] = 0, torch.nan, torch.inf, 1000
+    y = compiled(model[1], **options)(x)
+    assert y[0].equal(model[1].bias) and (y[3:, 0] == model[1].bias[0]).all()
+    run = compiled(model, **options)
+    for result in (y, run(x)):
+        assert result.isfinite().sum(1).tolist() == [WIDTH, 0, 0, WIDTH, WIDTH, WIDTH]
+    assert run(x)[4:].equal(run(x[[4, 5] * 3])[:2])
+
+
+def test_a_function_that_closes_over_its_weights():
+    layer, matrices = lossless(nn.Linear(WIDTH, WIDTH)), [torch.randn(WIDTH, WIDTH) / 16]
+
+    def function(x, given):
+        return layer(x) @ matrices[0], x @ given
+
+    options, inputs = {"weights": "int8"}, (torch.randn(3, WIDTH), torch.randn(WIDTH, WIDTH))
+    run = torch.compile(function, backend="qcompile", options=options)
+    for weights, least, most in (("int8", 0.001, 0.02), ("int8", 0.001, 0.02), ("int4", 0.05, 0.2)):
+        options["weights"] = weights
+        matrices[0].neg_()
+        (first, second), expected = run(*inputs), function(*inputs)
+        assert least < (first - expected[0]).norm() / expected[0].norm() < most
+        assert_close(second, expected[1])
+    assert qcompile.reporting.use_of(matrices[0]).decision.path == "matrices.0"
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_more_blocks_than_the_recompile_limit_compiled_one_by_one(in_place):
+    blocks, x = nn.Sequential(*(lossless(SwiGLU()) for _ in range(14))), torch.randn(3, WIDTH)
+    expected = [block(x) for block in blocks]
+    for index, block in enumerate(blocks):
+        if in_place:
+            block.compile(backend="qcompile", options=dict(EXACT))
+        else:
+            blocks[index] = compiled(block, **EXACT)
+    assert_close([block(x) for block in blocks], expected, atol=1e-3)
+    assert graph_count() == 1 and list(schemes(blocks).values()) == ["int8"] * 42
+
+
+def test_threads_that_meet_new_shapes_at_once():
+    model, inputs = lossless(SwiGLU()), [torch.randn(rows, WIDTH) for rows in (1, 5, 5, 40) * 3]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(torch.no_grad()(compiled(model, **EXACT).__call__), inputs))
+    assert_close(results, list(map(model, inputs)), atol=1e-3)
+    assert all(schemes(model).values())
+
+
+def test_a_compiled_model_is_saved_and_copied_as_before(tmp_path):
+    model, x = SwiGLU(), torch.randn(3, WIDTH)
+    exact = model(x)
+    model.compile(backend="qcompile")
+    rounded = model(x)
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    loaded = SwiGLU()
+    loaded.load_state_dict(load_file(tmp_path / "model.safetensors"))
+    for twin in (loaded, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert twin(x).equal(exact) and compiled(twin)(x).equal(rounded)
+    assert model(x).equal(rounded) and not rounded.equal(exact)
+
+
+def test_no_global_setting_is_left_changed():
+    code = """
+import os, torch, torch._dynamo.config, torch._functorch.config, torch._inductor.config
+
+def settings():
+    configs = torch._dynamo.config, torch._functorch.config, torch._inductor.config, torch.compiler.config
+    return {
+        **{(c.__name__, key): value for c in configs for key, value in c.get_config_copy().items()},
+        "precision": (torch.get_float32_matmul_precision(), torch.backends.cuda.matmul.allow_tf32),
+        "modes": (torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")),
+        "fast path": torch.backends.mha.get_fastpath_enabled(),
+        "others": (torch.get_num_threads(), torch.get_default_dtype(), torch.get_rng_state().tolist()),
+        **{name: value for name, value in os.environ.items() if "TORCHINDUCTOR" not in name},
+    }
+
+model, x = torch.nn.TransformerEncoderLayer(256, 4, 256, batch_first=True).eval(), torch.randn(1, 3, 256)
+plain, before = torch.nn.Linear(256, 256), settings()
+import qcompile
+options = qcompile.calibrate(model, [x], {"weights": "int4"})
+torch.compile(model, backend="qcompile", options=options)(x)
+qcompile.release(model)
+after = settings()
+assert before == after, {key for key in after if before.get(key) != after[key]}
+torch.testing.assert_close(torch.compile(plain)(x), plain(x))
+"""
+    output_of(start_python(code, os.environ))
+
+
 def test_the_kernel_is_called_directly_and_no_float_product_runs():
     run, x = compiled(SwiGLU()), torch.randn(4, WIDTH)
     _, (code,) = torch._inductor.utils.run_and_get_code(run, x)
@@ -64,9 +170,10 @@ def test_the_kernel_is_called_directly_and_no_float_product_runs():
     [
         lambda x: x[..., 1 : WIDTH + 1].transpose(0, 1),
         lambda x: x[:, -1, ::2],
+        lambda x: x[..., WIDTH:],
         lambda x: x[0, :1, :WIDTH].expand(5, -1),
     ],
-    ids=["transposed", "stepped", "expanded"],
+    ids=["transposed", "stepped", "offset", "expanded"],
 )
 @pytest.mark.parametrize("inside", [False, True])
 def test_strided_inputs_and_residuals(view, inside):
@@ -192,6 +299,17 @@ def test_swiglu_on_an_emulated_hopper_matches_its_quantize_dequantize_graph(opti
     assert_close(actual, expected, atol=2e-5)
     assert (actual - model(x)).abs().max() > 2e-4
     assert all(layer.scheme and layer.kernels for layer in qcompile.report(model).layers)
+
+
+@pytest.mark.gpu
+def test_packed_weights_follow_the_model_to_a_gpu_and_leave_with_it():
+    model, x = lossless(nn.Linear(2048, 2048)), torch.randn(3, 2048)
+    run, expected = compiled(model, **EXACT), model(x)
+    idle = torch.cuda.memory_allocated()
+    for device in ("cpu", "cuda", "cpu"):
+        assert_close(run.to(device)(x.to(device)).cpu(), expected, atol=1e-2)
+    gc.collect()
+    assert torch.cuda.memory_allocated() - idle < model.weight.numel()
 
 
 @pytest.mark.gpu

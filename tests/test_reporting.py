@@ -64,3 +64,10 @@ def test_names_are_not_markup():
 def test_something_other_than_a_model():
     with pytest.raises(TypeError, match=r"Expected a torch\.nn\.Module"):
         qcompile.report(lambda x: x)
+
+
+def test_a_model_with_nothing_to_quantize_says_so():
+    model = nn.Sequential(nn.Conv1d(WIDTH, WIDTH, 3), nn.Linear(3, 3))
+    compiled(model)(torch.randn(WIDTH, 5))
+    report = qcompile.report(model)
+    assert "0 of 2 matrices quantized" in str(report) and all(layer.reason for layer in report.layers)

@@ -14,7 +14,7 @@ from torch import nn
 import qcompile
 from qcompile.recipes import resolve
 from qcompile.weights import logical, store, watch
-from tests.support import WIDTH, SwiGLU, assert_close, compiled, graph_count, specified, tiny_llama
+from tests.support import WIDTH, SwiGLU, assert_close, compiled, graph_count, schemes, specified, tiny_llama
 from tests.test_plan import Tied
 
 RECIPE = resolve({}, is_gpu=False, has_fp8=True)
@@ -209,3 +209,34 @@ def test_a_weight_that_is_not_finite_is_refused_by_name(bad, weights):
     model.up.weight[7, 7] = bad
     with pytest.raises(Exception, match="The weight of 'up' holds NaN or infinity"):
         compiled(model, weights=weights)(torch.randn(3, WIDTH))
+
+
+def test_lora_adapters_are_swapped_and_merged():
+    import peft
+
+    settings = peft.LoraConfig(r=8, target_modules=["gate", "up", "down"], init_lora_weights=False)
+    model, x = peft.get_peft_model(SwiGLU(), settings).eval(), torch.randn(3, WIDTH)
+    run, seen = compiled(model), []
+
+    def check(graphs):
+        expected = model(x) - x
+        assert 0 < (run(x) - x - expected).norm() < 0.03 * expected.norm()
+        bases = [scheme for name, scheme in schemes(model).items() if "lora" not in name]
+        assert bases == ["int8 x int8/g128"] * 3 and graph_count() == graphs
+        seen.append(expected)
+
+    check(graphs=1)
+    other = {name: weight.flip(0) for name, weight in peft.get_peft_model_state_dict(model).items()}
+    peft.set_peft_model_state_dict(model, other)
+    check(graphs=1)
+    model.merge_adapter()
+    check(graphs=2)
+    model.unmerge_adapter()
+    check(graphs=2)
+    model.add_adapter("second", settings)
+    model.eval().set_adapter("second")
+    check(graphs=3)
+    model = model.merge_and_unload()
+    run = compiled(model)
+    check(graphs=4)
+    assert all((seen[a] - seen[b]).norm() > 0.2 * seen[a].norm() for a, b in ((0, 1), (1, 4)))

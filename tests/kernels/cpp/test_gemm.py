@@ -234,13 +234,13 @@ def test_rows_do_not_affect_each_other(isa, scheme):
 
 
 @pytest.mark.parametrize("scheme", COVERING_SCHEMES[-2:], ids=str)
-def test_static_inputs_saturate_and_keep_nan(scheme):
+def test_static_inputs_saturate_only_what_is_finite(scheme):
     spec = cases.everything_fused(scheme, 20, 200)
     x, weights, operands = random_arguments(spec, 4)
     x[1, 7], x[2, 8], x[3, 199] = 1e30, -torch.inf, torch.nan
     _, y = run(spec, native_isa(), x, weights, operands)
-    assert y.isnan().all(1).tolist() == [False, False, False, True]
-    torch.testing.assert_close(y[:3], qlinear(x, weights, operands, spec.key)[1][:3], rtol=2e-5, atol=4e-5)
+    assert y.isnan().all(1).tolist() == [False, False, True, True]
+    torch.testing.assert_close(y[:2], qlinear(x, weights, operands, spec.key)[1][:2], rtol=2e-5, atol=4e-5)
 
 
 @every_header

@@ -215,14 +215,21 @@ def test_nothing_overflows_or_vanishes_in_fp16(scheme, input, weight):
     cases.assert_matches_specification(run(spec, x, weights, []), spec, x, weights, [])
 
 
-@pytest.mark.parametrize("architecture", ["sm_89", "sm_90"])
-def test_a_given_scale_clips_large_inputs_and_passes_a_nan_on(architecture):
-    spec = cases.plain(STATIC_FP8, 20, 200)
+@pytest.mark.parametrize(
+    ("scheme", "architecture"),
+    [
+        (STATIC_FP8, "sm_89"),
+        (STATIC_FP8, "sm_90"),
+        (Scheme(WeightFormat("int8"), InputFormat("int8", "tensor")), "sm_90"),
+    ],
+)
+def test_a_given_scale_clips_only_what_is_finite(scheme, architecture):
+    spec = cases.plain(scheme, 20, 200)
     x, weights, _ = cases.random_arguments(spec, 3)
     x[0, 5], x[1, 6], x[2, 7] = 1e6, -torch.inf, torch.nan
     (y,) = run(spec, x, weights, [], plan=plan_at(spec, 3, EMULATED[architecture]))
-    assert_matches([y[:2]], spec, x[:2], weights, [])
-    assert y[2].isnan().all()
+    assert_matches([y[:1]], spec, x[:1], weights, [])
+    assert y[1:].isnan().all()
 
 
 def test_integer_sums_do_not_wrap():

@@ -41,7 +41,7 @@ template <class Values> INLINE float input_scale(Values values, int64_t start, i
   for (int64_t k = start; k < end; k += LANES) top = larger(top, (Ints)magnitude(values(k)));
   const int32_t bits = reduce<int32_t>(top, larger);
   const float largest = read<float>(&bits), scale = largest * INVERSE_OF_LARGEST_INPUT;
-  if constexpr (STATIC_INPUTS) return largest != largest ? largest : *factors.static_scale;
+  if constexpr (STATIC_INPUTS) return bits >= 0x7F800000 ? __builtin_nanf("") : *factors.static_scale;
   return scale < SMALLEST_SCALE ? SMALLEST_SCALE : scale;
 }
 
