@@ -8,6 +8,7 @@ relative to its norm. Speed is compiled fp32's median time over ours, with the t
 """
 
 import argparse
+import copy
 import json
 import sys
 import traceback
@@ -75,7 +76,8 @@ def measure(architecture: Architecture, is_timed: bool) -> dict[str, Any]:
     torch.compiler.reset()
     model, errors, speeds = architecture.build().eval(), [], {}
     multiplied = Multiplied(model)
-    ours, stock = (torch.compile(model, backend=name, dynamic=False) for name in ("qcompile", "inductor"))
+    ours = torch.compile(model, backend="qcompile", dynamic=False)
+    stock = torch.compile(copy.deepcopy(model), dynamic=False)
     for size in ("small", "large") if is_timed else ("small",):
         inputs = architecture.inputs(model, size == "large")
         with multiplied:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from qcompile import _torch, ir, pipeline, reporting
+from qcompile import _torch, ir, pipeline, reporting, uses
 from qcompile._torch import dynamo, subclasses
 from qcompile.dump import Trace
 from qcompile.gradients import refusing_backward
@@ -165,7 +165,7 @@ class CompiledGraph:
             for tensors in self._pack(inputs, program.launches, self._names(decisions))
             for tensor in tensors
         ]
-        reporting.record(
+        uses.record(
             inputs,
             self._sites,
             decisions,

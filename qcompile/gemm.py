@@ -43,7 +43,6 @@ class GemmSpec:
     """One input [M, K] times sibling weights [widths[i], K]. M is left to run time, and may be zero.
 
     Each weight and each operand has exactly one reader. A centred scheme has a single weight.
-    With no outputs, it only describes a table whose rows are looked up.
     """
 
     scheme: Scheme

@@ -51,7 +51,8 @@ class Site(NamedTuple):
 class Launch(NamedTuple):
     """One kernel call, and where its float weights are among the inputs of Dynamo's graph."""
 
-    spec: GemmSpec
+    spec: GemmSpec | None
+    """None for a lookup in a table, which needs only the pack."""
     recipe: Recipe
     target: Target
     rows: int | None

@@ -23,10 +23,10 @@ from qcompile.options import Options
 from qcompile.passes.attention import fuse_attention
 from qcompile.passes.counters import split_off_counters
 from qcompile.passes.cut import cut, stitch
-from qcompile.passes.decompose import decompose, settle
+from qcompile.passes.decompose import settle
 from qcompile.passes.fuse import fuse
 from qcompile.passes.lower import find_attentions, find_launches, lower
-from qcompile.passes.match import match, weights_among
+from qcompile.passes.match import match
 from qcompile.passes.normalize import normalize
 from qcompile.passes.producers import fuse_producers
 from qcompile.passes.quantize import insert_quantize_dequantize
@@ -58,9 +58,7 @@ def build(
     normalize(graph)
     trace.stage("normalize", graph)
 
-    weights = weights_among(graph, inputs)
-    decompositions = decompose(graph, weights)
-    sites = match(graph, weights)
+    sites, decompositions = match(graph, inputs)
     decisions = dict(zip(sites, decide(list(sites.values())), strict=True))
     recipes = {node: decision.recipe for node, decision in decisions.items() if decision.recipe}
     settle(decompositions, recipes)
@@ -108,10 +106,10 @@ def _prepare(launches: list[Launch]) -> list[list[str]]:
     """Returns the names of each launch's kernels."""
     together: dict[tuple[Target, int | None], list[GemmSpec]] = defaultdict(list)
     for launch in launches:
-        together[launch.target, launch.rows] += [launch.spec] * bool(launch.spec.outputs)
+        together[launch.target, launch.rows] += [launch.spec] if launch.spec else []
     for (target, rows), specs in together.items():
         target.prepare(specs, rows)
-    return [launch.target.kernel_names(launch.spec) if launch.spec.outputs else [] for launch in launches]
+    return [launch.target.kernel_names(launch.spec) if launch.spec else [] for launch in launches]
 
 
 def _compile(
@@ -156,8 +154,8 @@ def _only_read(graph: Graph) -> set[int]:
 @cache
 def _source_digest() -> str:
     digest = hashlib.sha256()
-    for root in (Path(__file__).parent, Path(patterns.__file__).parent):
-        for path in sorted(root.rglob("*")):
-            if path.suffix in (".py", ".jinja", ".h", ".json"):
-                digest.update(path.read_bytes())
+    roots = Path(__file__).parent, Path(patterns.__file__).parent  # one within the other, but for a checkout
+    for path in sorted({path for root in roots for path in root.rglob("*")}):
+        if path.suffix in (".py", ".jinja", ".h", ".json"):
+            digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -16,9 +16,9 @@ from qcompile.kernels import target_for
 from qcompile.kernels.cpp.isa import native_isa
 from qcompile.options import parse
 from qcompile.passes.attention import fuse_attention
-from qcompile.passes.decompose import decompose, settle
+from qcompile.passes.decompose import settle
 from qcompile.passes.fuse import fuse
-from qcompile.passes.match import match, weights_among
+from qcompile.passes.match import match
 from qcompile.passes.normalize import normalize
 from qcompile.passes.producers import fuse_producers
 from qcompile.passes.quantize import insert_quantize_dequantize
@@ -108,9 +108,7 @@ def stages(model, *inputs, options=EXACT, dynamic=False):
 
         normalize(graph)
         keep("normalize")
-        candidates = weights_among(graph, examples)
-        decompositions = decompose(graph, candidates)
-        sites = match(graph, candidates)
+        sites, decompositions = match(graph, examples)
         weights = [examples[site.position] for site in sites.values()]
         decisions = plan(list(sites.values()), weights, Paths(model), parse(options))
         recipes = {n: d.recipe for n, d in zip(sites, decisions, strict=True) if d.recipe}

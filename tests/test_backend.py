@@ -92,7 +92,7 @@ def test_a_function_that_closes_over_its_weights():
         (first, second), expected = run(*inputs), function(*inputs)
         assert least < (first - expected[0]).norm() / expected[0].norm() < most
         assert_close(second, expected[1])
-    assert qcompile.reporting.use_of(matrices[0]).decision.path == "matrices.0"
+    assert qcompile.uses.use_of(matrices[0]).decision.path == "matrices.0"
 
 
 @pytest.mark.parametrize("in_place", [False, True])

@@ -16,8 +16,16 @@ from tests.support import EXACT, assert_close, compiled, specified, tiny_llama
 
 def test_two_ranks_pack_only_their_shards(tmp_path):
     tiny_llama(layers=1, tie_word_embeddings=True).save_pretrained(tmp_path)
+    assert on_two_ranks("-m", __name__, str(tmp_path)).count("checked") == 2
+
+
+def test_the_example():
+    assert "2 of 2 matrices quantized" in on_two_ranks("docs/examples/tensor_parallel.py")
+
+
+def on_two_ranks(*program):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", __name__, str(tmp_path)]
+    launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", *program]
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run(
         launcher,
@@ -28,7 +36,8 @@ def test_two_ranks_pack_only_their_shards(tmp_path):
         timeout=400,
         check=False,
     )
-    assert done.returncode == 0 and done.stdout.count("checked") == 2, done.stderr[-6000:]
+    assert done.returncode == 0, done.stderr[-6000:]
+    return done.stdout
 
 
 def check_parallelize_module():

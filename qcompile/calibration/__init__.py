@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import track
 from torch import nn
 
-from qcompile import algorithms, reporting
+from qcompile import algorithms, uses
 from qcompile._torch import dynamo, subclasses
 from qcompile.calibration.batches import evaluating, unpadded_calls
 from qcompile.calibration.observer import Group, Observer
@@ -66,7 +66,7 @@ def calibrate(
         results[id(member.weight)].setdefault(member.reading, Calibration(Record("calibrated", None, reason)))
     with store.lock:
         calibrations.keep(root, results)
-        reporting.forget(root)
+        uses.forget(root)
     return copy.deepcopy(dict(options or {}))
 
 
@@ -82,7 +82,7 @@ def _quantize(group: Group, options: Options) -> Iterator[tuple[logical.Member, 
                 f"The inputs of {members[0].path!r} hold NaN or infinity during calibration; "
                 "check the batches and the layers before it."
             )
-        weights = logical.checked(members, algorithms.quantize([m.matrix for m in members], recipe, inputs))
+        weights = logical.worked_out(members, recipe, inputs)
         for (member, reason), weight in zip(layers, weights, strict=True):
             error, total = inputs.squared_error(member.matrix, weight, recipe.scheme.inputs)
             codes = Codes(member.weight, weight) if algorithms.needs_calibration(recipe) else None

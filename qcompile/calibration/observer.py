@@ -19,8 +19,8 @@ from qcompile.algorithms import ALGORITHMS
 from qcompile.algorithms.statistics import Statistics
 from qcompile.options import Options
 from qcompile.passes.cut import legal_cuts
-from qcompile.passes.decompose import decompose, settle
-from qcompile.passes.match import match, weights_among
+from qcompile.passes.decompose import settle
+from qcompile.passes.match import match
 from qcompile.passes.normalize import normalize
 from qcompile.passes.siblings import sibling_groups
 from qcompile.plan import Decision, Paths, decide
@@ -87,9 +87,7 @@ class Observer:
     def backend(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         graph = dynamo.copy_graph(module.graph)
         normalize(graph)
-        candidates = weights_among(graph, inputs)
-        decompositions = decompose(graph, candidates)
-        sites = match(graph, candidates)
+        sites, decompositions = match(graph, inputs)
         settle(decompositions, sites)
         # Ending a call within an autocast region, say, would leave that mode switched on.
         body = [node for node in graph.nodes if node.op != "placeholder"]

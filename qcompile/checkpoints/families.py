@@ -9,13 +9,12 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 from torch.fx.node import map_aggregate
 
-from qcompile import algorithms, ir, reporting
+from qcompile import algorithms, ir, uses
 from qcompile._torch import dynamo, subclasses
 from qcompile.calibration.batches import as_call, evaluating
 from qcompile.kernels import target_for
 from qcompile.options import Options, parse
-from qcompile.passes.decompose import decompose
-from qcompile.passes.match import match, weights_among
+from qcompile.passes.match import match
 from qcompile.passes.normalize import normalize
 from qcompile.passes.quantize import families as families_in
 from qcompile.plan import Paths, plan
@@ -83,7 +82,7 @@ def find(
             raise ValueError(
                 f"{name!r} is sharded; a sharded model can be compiled, but not released or saved."
             )
-    uses = [use for weight in weights if (use := reporting.use_of(weight))]
+    known = [use for weight in weights if (use := uses.use_of(weight))]
     sightings = [] if example is not None else [*_compiled(weights), *_recorded(weights)]
     if not sightings and not may_trace:
         raise ValueError(
@@ -96,8 +95,8 @@ def find(
     ):
         example = example_for(model) if example is None else example
         sightings = _traced(model, parsed, example) + _recorded(weights)
-    elif uses and not options:
-        parsed = uses[0].options
+    elif known and not options:
+        parsed = known[0].options
     found = _families(model, sightings)
     return Plan(found, _in_float(model, parsed, found))
 
@@ -138,9 +137,7 @@ def _traced(model: nn.Module, options: Options, example: Any) -> list[_Sighting]
     def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         graph = dynamo.copy_graph(module.graph)
         normalize(graph)
-        candidates = weights_among(graph, inputs)
-        decompose(graph, candidates)
-        sites = match(graph, candidates)
+        sites, _ = match(graph, inputs)
         weights = [inputs[site.position] for site in sites.values()]
         decisions = dict(zip(sites, plan(list(sites.values()), weights, paths, options), strict=True))
         for family in families_in(graph, {node: d.recipe for node, d in decisions.items() if d.recipe}):
@@ -168,10 +165,10 @@ def _zeros(value: Any) -> Any:
 def _compiled(weights: list[nn.Parameter]) -> list[_Sighting]:
     by_anchor = {id(kinds.anchor(weight)): weight for weight in weights}
     sightings = {}
-    for use in filter(None, map(reporting.use_of, weights)):
+    for use in filter(None, map(uses.use_of, weights)):
         for family, recipe in use.families.items():
             members: Any = [(by_anchor.get(anchor), reading) for anchor, reading in family]
-            others: Any = [weight is not None and reporting.use_of(weight) for weight, _ in members]
+            others: Any = [weight is not None and uses.use_of(weight) for weight, _ in members]
             if all(other and family in other.families for other in others):
                 reasons = [other.decision.reason for other in others]
                 sightings[family] = _Sighting(members, recipe, reasons, use.options.portable())

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qcompile import _torch, algorithms, numerics, reporting
+from qcompile import _torch, algorithms, numerics, uses
 from qcompile._torch import dynamo
 from qcompile.checkpoints import families
 from qcompile.checkpoints.families import Family, Kin
@@ -73,12 +73,12 @@ def put(model: nn.Module, names: Iterable[str], tensor: Tensor) -> None:
 
 def forget_graphs(model: nn.Module) -> None:
     """Those for the float weights can never run again, but would count against the recompile limit."""
-    uses = filter(None, map(reporting.use_of, model.parameters()))
+    known = filter(None, map(uses.use_of, model.parameters()))
     # The packs have to outlive the graphs, so that they need not be made again.
     store.keep_all_of(model)
-    for frame in {frame for use in uses for frame in use.frames}:
+    for frame in {frame for use in known for frame in use.frames}:
         dynamo.forget(frame)
-    reporting.forget(model)
+    uses.forget(model)
 
 
 def keep_in_float(model: nn.Module, reasons: Mapping[str, str], origin: Any) -> None:

@@ -78,7 +78,7 @@ class Trace:
         for index, key in enumerate(dict.fromkeys(piece.key for piece in self._pieces)):
             files[f"piece_{index}.py"] = listing(distinct[key].graph())
         sources = {
-            key: key[0].sources(key[1]) if key[1].outputs else {}
+            key: key[0].sources(key[1]) if key[1] else {}
             for key in {(launch.target, launch.spec): None for launch in launches}
         }
         for generated in (*sources.values(), *(attention.sources() for attention in attentions)):

@@ -12,7 +12,8 @@ import jinja2
 from torch.fx import Graph, Node
 
 from qcompile import ir
-from qcompile.reporting import Report, fused_into
+from qcompile.reporting import Report
+from qcompile.uses import fused_into
 
 _CONTEXT_LINES = 2
 

@@ -29,13 +29,10 @@ def find_launches(graph: Graph, targets: Callable[[Any], Target]) -> dict[Node, 
         if node.target in (qlinear, numerics.look_up):
             source = _weights_of(node)
             weights, readings, *_ = source.args
-            recipe, table = source.meta["recipe"], ir.value(weights[0])
-            # A lookup is a GEMM with no outputs: all that it needs is the pack.
-            of_lookup = GemmSpec(recipe.scheme, table.shape[1], (len(table),), table.dtype, (), ())
             launches[node] = Launch(
-                spec_for(node.args[3]) if node.target is qlinear else of_lookup,
-                recipe,
-                targets(table.device),
+                spec_for(node.args[3]) if node.target is qlinear else None,
+                source.meta["recipe"],
+                targets(ir.value(weights[0]).device),
                 rows=node.meta.get("rows"),
                 positions=tuple(positions[weight] for weight in weights),
                 readings=tuple(map(from_argument, readings)),
@@ -63,12 +60,18 @@ def lower(graph: Graph, launches: dict[Node, Launch], packed: Sequence[Sequence[
     for index, ((node, launch), own) in enumerate(zip(launches.items(), placeholders, strict=True)):
         weights = _weights_of(node)
         with graph.inserting_before(node):
-            call = _emit(node, launch, own)
-        call.meta.update(node.meta | ({"launch": index} if launch.spec.outputs else {}))
+            call = (
+                _emit(node, launch.spec, launch.target, own)
+                if launch.spec
+                else _emit_lookup(node, launch, own)
+            )
+        call.meta.update(node.meta | ({"launch": index} if launch.spec else {}))
         node.replace_all_uses_with(call)
         for reader in (user for user in weights.users if user.target in _PACKED_AS):
             name = _PACKED_AS[reader.target]
-            reader.replace_all_uses_with(own[launch.target.packed_names(launch.spec).index(name)])
+            reader.replace_all_uses_with(
+                own[launch.target.packed_names(cast(GemmSpec, launch.spec)).index(name)]
+            )
         replaced += [node, weights, *weights.users, *(inputs[position] for position in launch.positions)]
     for node, kernel in find_attentions(graph).items():
         with graph.inserting_before(node):
@@ -85,26 +88,19 @@ def _weights_of(node: Any) -> Any:
     return node.args[1] if node.target is qlinear else node.args[0].args[0]
 
 
-def _emit(node: Any, launch: Launch, packed: list[Node]) -> Node:
-    graph, spec = node.graph, launch.spec
-    if node.target is numerics.look_up:
-        is_emulated = launch.target.is_gpu and ir.value(node).device.type == "cpu"
-        return ir.call(
-            graph,
-            look_up,
-            packed,
-            node.args[1],
-            spec.scheme.weights,
-            spec.scheme.inputs,
-            spec.k,
-            spec.widths[0],
-            spec.input_dtype,
-            launch.target.name if is_emulated else None,
-        )
+def _emit(node: Any, spec: GemmSpec, target: Target, packed: list[Node]) -> Node:
     x, _, operands, _ = node.args
     if spec.scheme.weights.permuted:
-        x, packed = ir.call(graph, torch.index_select, x, 1, packed[-1]), packed[:-1]
-    return launch.target.emit(graph, x, packed, list(operands), spec)
+        x, packed = ir.call(node.graph, torch.index_select, x, 1, packed[-1]), packed[:-1]
+    return target.emit(node.graph, x, packed, list(operands), spec)
+
+
+def _emit_lookup(node: Any, launch: Launch, packed: list[Node]) -> Node:
+    table, ids = ir.value(_weights_of(node).args[0][0]), node.args[1]
+    emulate = launch.target.name if launch.target.is_gpu and table.device.type == "cpu" else None
+    return ir.call(
+        node.graph, look_up, packed, ids, *launch.recipe.scheme, *table.shape, table.dtype, emulate
+    )
 
 
 def look_up(
@@ -112,8 +108,8 @@ def look_up(
     ids: Tensor,
     format: WeightFormat,
     inputs: InputFormat | None,
-    k: int,
     n: int,
+    k: int,
     dtype: torch.dtype,
     emulate: str | None,
 ) -> Tensor:

@@ -9,12 +9,20 @@ from torch.fx import Graph, Node
 from qcompile import ir, reading
 from qcompile._torch import dynamo, subclasses
 from qcompile.gemm import FLOAT_DTYPES
+from qcompile.passes.decompose import Decomposition, decompose
 from qcompile.patterns import match_lookup, match_product
 from qcompile.patterns.chain import operand_kind
 from qcompile.weights.released import Released
 
 
-def weights_among(graph: Graph, inputs: Sequence[Any]) -> dict[Node, Tensor]:
+def match(graph: Graph, inputs: Sequence[Any]) -> tuple[dict[Node, ir.Site], list[Decomposition]]:
+    """The only change to the graph is the decompositions, which are for the caller to `settle`."""
+    weights = _weights_among(graph, inputs)
+    decompositions = decompose(graph, weights)
+    return _sites(graph, weights), decompositions
+
+
+def _weights_among(graph: Graph, inputs: Sequence[Any]) -> dict[Node, Tensor]:
     """Parameters, and the matrices that a compiled function closes over."""
     enclosed = {id(value) for value in dynamo.closed_over() if type(value) is Tensor and value.dim() == 2}
     return {
@@ -24,8 +32,7 @@ def weights_among(graph: Graph, inputs: Sequence[Any]) -> dict[Node, Tensor]:
     }
 
 
-def match(graph: Graph, weights: Mapping[Node, Tensor]) -> dict[Node, ir.Site]:
-    """Changes no node."""
+def _sites(graph: Graph, weights: Mapping[Node, Tensor]) -> dict[Node, ir.Site]:
     positions = {node: index for index, node in enumerate(graph.find_nodes(op="placeholder"))}
     written = ir.written_storages(graph.nodes)
     sites = {}

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import sympy
@@ -20,41 +21,45 @@ from qcompile.patterns.activations import POINTWISE
 def fuse_producers(graph: Graph, target_for: Callable[[torch.device], Target]) -> None:
     """A CPU kernel prepares its input anyway and takes any norm along. On a GPU that is a launch to save."""
     epochs, symbols = ir.epochs(graph), ir.symbol_inputs(graph)
+
+    def is_private(node: Node, step: Node, readers: Sequence[Node]) -> bool:
+        """Whether the step can move into the node, as only `readers` need its values."""
+        may_move = epochs.get(step) == epochs[node] and not ir.is_barrier(step)
+        return may_move and all(_size(user, symbols) is not None for user in step.users.keys() - set(readers))
+
     unused: list[Node] = []
     for node in graph.find_nodes(op="call_function", target=qlinear):
-        spec, weights = _spec(node), cast(Any, node.args[1])
-        if spec.scheme.weights.permuted:
-            continue  # its input is gathered first
-        is_gpu = target_for(ir.value(weights.args[0][0]).device).is_gpu
-        *views, made = _back_through_views(node)
-
-        def is_private(step: Node, readers: Sequence[Node], node: Node = node) -> bool:
-            others = step.users.keys() - set(readers)
-            may_move = epochs.get(step) == epochs[node] and not ir.is_barrier(step)
-            return may_move and all(_size(user, symbols) is not None for user in others)
-
-        path = zip([node, *views], [*views, made], strict=True)
-        is_residual_too = node.args[0] in cast(Any, node.args[2])
-        is_ours = not is_residual_too and all(is_private(step, [reader]) for reader, step in path)
-        is_product = made.target is operator.getitem and cast(Node, made.args[0]).target is qlinear
-        is_sole_product = is_ours and is_product and len(_spec(made.args[0]).outputs) == 1
-
-        replaced = []
-        if is_gpu and not spec.scheme.inputs:
-            if spec.scheme.weights.column_scaled and spec.input_dtype != torch.float32:
-                if is_sole_product:
-                    _scale_in_epilogue(made, node, spec.input_dtype)
-                else:
-                    _scale_in_graph(node)
-        elif is_product:
-            replaced = views if is_gpu and is_sole_product and _feed(made, node) else []
-        elif is_ours and spec.k <= WIDEST_NORM:
-            replaced = _absorb_norm(made, node, views, is_private)
+        target = target_for(ir.value(cast(Any, node.args[1]).args[0][0]).device)
+        replaced = _fuse_producer(node, target.is_gpu, partial(is_private, node))
         for user in [user for step in replaced for user in step.users if ir.op_name(user) == "size"]:
             user.replace_all_uses_with(_size(user, symbols))
             graph.erase_node(user)
         unused += replaced
     ir.erase_unused(graph, unused)
+
+
+def _fuse_producer(node: Any, is_gpu: bool, is_private: Callable[[Node, Sequence[Node]], bool]) -> list[Node]:
+    """Returns the nodes that the `qlinear` no longer needs."""
+    spec = _spec(node)
+    if spec.scheme.weights.permuted:
+        return []  # its input is gathered first
+    *views, made = _back_through_views(node)
+    path = zip([node, *views], [*views, made], strict=True)
+    is_residual_too = node.args[0] in node.args[2]
+    is_ours = not is_residual_too and all(is_private(step, [reader]) for reader, step in path)
+    is_product = made.target is operator.getitem and cast(Node, made.args[0]).target is qlinear
+    is_sole_product = is_ours and is_product and len(_spec(made.args[0]).outputs) == 1
+
+    if is_gpu and not spec.scheme.inputs:
+        needs_scaling = spec.scheme.weights.column_scaled and spec.input_dtype != torch.float32
+        if needs_scaling and is_sole_product:
+            _scale_in_epilogue(made, node, spec.input_dtype)
+        elif needs_scaling:
+            _scale_in_graph(node)
+        return []
+    if is_product:
+        return views if is_gpu and is_sole_product and _feed(made, node) else []
+    return _absorb_norm(made, node, views, is_private) if is_ours and spec.k <= WIDEST_NORM else []
 
 
 def _spec(node: Any) -> GemmSpec:
@@ -138,7 +143,6 @@ def _scale_in_graph(node: Node) -> None:
 def _absorb_norm(
     result: Node, node: Node, views: list[Node], is_private: Callable[[Node, Sequence[Node]], bool]
 ) -> list[Node]:
-    """Returns the nodes that the `qlinear` no longer needs."""
     norm = norm_before(result, lambda step, ops: step is result or is_private(step, ops))
     if norm is None:
         return []

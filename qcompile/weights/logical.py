@@ -7,6 +7,7 @@ from torch import Tensor
 
 from qcompile import algorithms
 from qcompile._torch import subclasses
+from qcompile.algorithms.statistics import Statistics
 from qcompile.numerics import QuantizedWeight
 from qcompile.reading import Reading, from_argument, matrix
 from qcompile.schemes import InputFormat, Recipe, Scheme, WeightFormat
@@ -43,14 +44,14 @@ def quantize(members: Sequence[Member], recipe: Recipe) -> list[QuantizedWeight]
         return [_as_it_stands(member, recipe) for member in members]
     if algorithms.needs_calibration(recipe):
         return [calibrated(member).on(member.weight.device) for member in members]
-    matrices = [member.matrix for member in members]
-    return records.checked(
-        [member.path for member in members], matrices, algorithms.quantize(matrices, recipe)
-    )
+    return worked_out(members, recipe)
 
 
-def checked(members: Sequence[Member], quantized: list[QuantizedWeight]) -> list[QuantizedWeight]:
-    return records.checked([m.path for m in members], [m.matrix for m in members], quantized)
+def worked_out(
+    members: Sequence[Member], recipe: Recipe, inputs: Statistics | None = None
+) -> list[QuantizedWeight]:
+    paths, matrices = [member.path for member in members], [member.matrix for member in members]
+    return records.checked(paths, matrices, algorithms.quantize(matrices, recipe, inputs))
 
 
 def calibrated(member: Member) -> Codes:

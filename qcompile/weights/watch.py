@@ -7,12 +7,12 @@ leads to a checksum before it leads to repacking. Memory that torch does not own
 
 import ctypes
 import weakref
-import zlib
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
+import xxhash
 from torch import Tensor
 
 from qcompile import _torch
@@ -158,4 +158,4 @@ def _checksum(weight: Tensor) -> Hashable:
     if weight.device.type != "cpu":
         return object()  # repacking on a GPU is faster than bringing the weight here
     dense = (weight.t() if weight.dim() == 2 and weight.t().is_contiguous() else weight).detach().contiguous()
-    return zlib.crc32((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()))
+    return xxhash.xxh3_64_intdigest((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()))

@@ -179,7 +179,7 @@ def test_an_expert_that_the_caller_names(index):
     run = compiled(model, **EXACT)
     for expert in map(index, (0, 2, 3, 2, -1)):
         assert_close(run(x, expert), model(x, expert))
-    assert any("experts" in key for key in qcompile.reporting.use_of(model.w).kernels)
+    assert any("experts" in key for key in qcompile.uses.use_of(model.w).kernels)
 
 
 def test_a_gpu_leaves_experts_in_float_and_says_so():
