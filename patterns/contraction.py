@@ -67,6 +67,8 @@ def _contract(operands: Sequence[Any], labels: list[Labels], result: Labels) -> 
     weight, x = operands[side], operands[1 - side]
     if not _is_weight(weight) or _is_weight(x) or any(len(set(own)) < len(own) for own in labels):
         raise Declined
+    if [len(own) for own in labels] != [len(_shape(operand)) for operand in operands]:
+        raise Declined
     # An axis of one element is no axis at all, which also settles broadcasting.
     x_sizes, weight_sizes = (
         {

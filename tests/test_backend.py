@@ -5,6 +5,7 @@ import gc
 import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -261,7 +262,9 @@ def test_inductor_settings_hold_for_this_compile_alone(arguments):
         )
 
     model, x, before = nn.Linear(WIDTH, WIDTH), torch.randn(3, WIDTH), settings()
-    assert_close(torch.compile(model, backend="qcompile", **arguments)(x), specified(model, x, DEFAULT))
+    is_refused = "options" in arguments and torch.__version__ < "2.14"
+    with pytest.raises(Exception, match="drop that setting") if is_refused else nullcontext():
+        assert_close(torch.compile(model, backend="qcompile", **arguments)(x), specified(model, x, DEFAULT))
     assert settings() == before
 
 

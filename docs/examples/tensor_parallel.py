@@ -13,7 +13,7 @@ mesh = distributed.init_device_mesh(device, (distributed.get_world_size(),))
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(512, 2048), nn.GELU(), nn.Linear(2048, 512)).to(device)
 parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
-model.compile(backend="qcompile", options={"weights": "int4"})
+model = torch.compile(model, backend="qcompile", options={"weights": "int4"})
 
 with torch.no_grad():
     model(torch.randn(8, 512, device=device)).sum().item()

@@ -3,9 +3,10 @@
 import importlib
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch._inductor import config, ir, list_mode_options, lowering
@@ -18,6 +19,8 @@ from torch._inductor.virtualized import V
 from torch.fx import GraphModule
 
 from qcompile._torch.shortcut import Shortcut, finished_graphs
+
+_IS_OLD = torch.__version__ < "2.14"
 
 
 def setting_names() -> Collection[str]:
@@ -32,11 +35,14 @@ def compile_module(module: GraphModule, inputs: Sequence[Any], settings: Mapping
     """Compiles for inference. Inductor's caches know nothing of our lowering, so `tag` has to cover it."""
     from torch._inductor.compile_fx import compile_fx
 
+    if _IS_OLD and settings.get("cpp_wrapper", config.cpp_wrapper):
+        raise ValueError("Before torch 2.14, cpp_wrapper cannot call qcompile's kernels; drop that setting.")
     compiler: Any = torch.compiler.config
     with (
         torch.no_grad(),
         compiler.patch(cache_key_tag=compiler.cache_key_tag + tag),
         finished_graphs() as graphs,
+        _declaring_before_checking() if _IS_OLD else nullcontext(),
     ):
         compiled: Any = compile_fx(module, inputs, config_patches=dict(settings))
     if (
@@ -46,6 +52,20 @@ def compile_module(module: GraphModule, inputs: Sequence[Any], settings: Mapping
     ):
         return Shortcut(compiled, graphs[0])
     return compiled
+
+
+def _declaring_before_checking() -> AbstractContextManager[Any]:
+    """Old Inductor checks an index above the line that defines it, as in transformers' attention masks."""
+    from torch._inductor.codegen.cpp import CppKernel, cexpr
+
+    check_bounds = CppKernel.check_bounds
+
+    def check_in_order(kernel: Any, index: Any, *bounds: Any, **named: Any) -> None:
+        is_defined = kernel.cse.try_get(cexpr(kernel.rename_indexing(index))) is not None
+        with mock.patch.object(kernel, "loads", kernel.compute if is_defined else kernel.loads):
+            check_bounds(kernel, index, *bounds, **named)
+
+    return mock.patch.object(CppKernel, "check_bounds", check_in_order)
 
 
 @contextmanager

@@ -97,6 +97,15 @@ class _StandIn:
         self.view = View(memory.variable, *map(_numbers, geometry))._replace(offset=settled(offset))  # type: ignore[arg-type]
 
 
+class _Input(_StandIn):
+    """torch 2.11's wrappers read some sizes from their inputs."""
+
+    def __init__(self, variable: str, rank: int) -> None:
+        super().__init__(_Memory(variable))
+        self.size = lambda: [_Size(f"{variable}.size({axis})") for axis in range(rank)]
+        self.stride = lambda: [_Size(f"{variable}.stride({axis})") for axis in range(rank)]
+
+
 class Tape:
     def __init__(self) -> None:
         self.steps: list[Call | Allocation] = []
@@ -107,7 +116,7 @@ class Tape:
 
     def given(self, variable: str, value: Any, is_fixed: bool) -> Any:
         if isinstance(value, Tensor):
-            return _StandIn(_Memory(variable))
+            return _Input(variable, value.dim())
         return value if is_fixed else _Size(variable)
 
     def recording(self, piece: Shortcut) -> Callable[..., Any]:

@@ -40,6 +40,4 @@ def trace(function: Callable[..., Any], values: Sequence[Any], autocasts: Sequen
         return make_fx(function, pre_dispatch=True)(*values).graph  # type: ignore[no-any-return]
 
 
-def untraced(function: Callable[..., Any], *arguments: Any) -> Any:
-    with disable_proxy_modes_tracing():
-        return function(*arguments)
+untraced = disable_proxy_modes_tracing

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.node import map_arg
 
 from qcompile import ir
@@ -91,7 +92,7 @@ def _written_out(node: Node, operands: dict[Node, Any], autocasts: Sequence[Any]
 
     try:
         traced = tracing.trace(compute, [ir.value(source) for source in inputs], autocasts)
-    except Declined:
+    except (Declined, GuardOnDataDependentSymNode):
         return None
     copies = dict(zip(traced.find_nodes(op="placeholder"), inputs, strict=True))
     with node.graph.inserting_before(node):
@@ -121,10 +122,10 @@ def _laid_out_like(result: Any, expected: Any) -> Any:
         return result
     if result.dtype != expected.dtype:
         raise Declined
-    order = sorted(
-        range(expected.dim()), key=lambda axis: -(dynamo.traced_count([expected.stride(axis)]) or 0)
-    )
-    order = list(range(expected.dim())) if ir.is_contiguous(expected) else order
-    if ir.is_contiguous(tracing.untraced(Tensor.permute, result, order)):
-        return result
+    order = list(range(expected.dim()))
+    with tracing.untraced():
+        if not ir.is_contiguous(expected):
+            order.sort(key=lambda axis: -(dynamo.traced_count([expected.stride(axis)]) or 0))
+        if ir.is_contiguous(result.permute(order)):
+            return result
     return result.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])

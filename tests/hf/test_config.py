@@ -162,3 +162,19 @@ def test_bad_settings(folder):
     )
     with pytest.raises(ValueError, match="may not set the option 'dump'"):
         Auto.from_pretrained(folder)
+
+
+def test_experts_are_quantized_as_they_load_and_round_trip(tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 4}
+    config = transformers.MixtralConfig(**sizes, num_hidden_layers=1, num_local_experts=4, vocab_size=500)
+    floats, tokens = transformers.MixtralForCausalLM(config).eval(), torch.randint(500, (1, 9))
+    floats.save_pretrained(tmp_path / "float")
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    model, expected = load(tmp_path / "float", quantization_config=QCompileConfig()), floats(tokens).logits
+    actual = model(tokens).logits
+    assert 0 < (actual - expected).norm(dim=-1).median() < 0.05 * expected.norm(dim=-1).median()
+    assert model.generate(tokens, max_new_tokens=2, min_new_tokens=2).shape == (1, 11)
+    experts = [layer for layer in qcompile.report(model).layers if "experts" in layer.name]
+    assert len(experts) == 2 and all(layer.kernels and not layer.float_bytes for layer in experts)
+    model.save_pretrained(tmp_path / "saved")
+    assert load(tmp_path / "saved")(tokens).logits.equal(actual)

@@ -3,6 +3,8 @@
 import pytest
 import torch
 import transformers.integrations.moe  # noqa: F401  It registers grouped_mm_fallback.
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
@@ -81,6 +83,7 @@ PRODUCTS = {
 }
 NEAR_MISSES = {
     "gathered rows": ((256, 256), (5, 256), lambda m, x: F.linear(x, m.w[list(range(255, -1, -1))])),
+    "one row": ((256, 256), (5, 256), lambda m, x: F.linear(x, m.w[0])),
     "a scaled weight": ((256, 256), (5, 256), lambda m, x: F.linear(x, m.w * 2)),
     "a diagonal": ((256, 256, 2), (5, 256), lambda m, x: torch.einsum("sk,kkn->sn", x, m.w)),
     "a sum of the weight": ((2, 256, 256), (5, 256), lambda m, x: torch.einsum("sk,hkn->sn", x, m.w)),
@@ -116,6 +119,22 @@ def test_near_misses(name):
     results, graph = stages(model, x)
     assert launches(graph) == 0
     assert_close(results["fuse"], model(x))
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@given(st.data())
+def test_any_einsum(data):
+    sizes = dict(zip("abcde", data.draw(st.lists(st.integers(1, 4), min_size=5, max_size=5)), strict=True))
+    own, other = (data.draw(st.permutations("abcde"))[: data.draw(st.integers(2, 4))] for _ in range(2))
+    result = [label for label in data.draw(st.permutations("abcde")) if label in own + other]
+    result = [label for label in result if not (label in own and label in other and data.draw(st.booleans()))]
+    equation = f"{''.join(own)},{''.join(other)}->{''.join(result)}"
+    model = One([sizes[label] for label in own], lambda m, x: torch.einsum(equation, m.w, x))
+    x = torch.randn([sizes[label] for label in other])
+    torch.compiler.reset()
+    results, graph = stages(model, x, options={**EXACT, "rules": {"w": {}}}, dynamic=data.draw(st.booleans()))
+    assert_close(results["fuse"], model(x))
+    assert launches(graph) == any(sizes[label] > 1 for label in own if label not in result)
 
 
 def all_in_one(*names):
@@ -182,6 +201,13 @@ def test_an_expert_that_the_caller_names(index):
     assert any("experts" in key for key in qcompile.uses.use_of(model.w).kernels)
 
 
+def test_rows_that_depend_on_data():
+    model = One(STACK, lambda m, x: [torch.einsum("sk,enk->sen", y := x[x[:, 0] > 0], m.w), y @ m.w[1].T])
+    run, x = torch.compile(model, backend="qcompile", options=EXACT, fullgraph=True), torch.randn(9, WIDTH)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert_close(run(x), model(x))
+
+
 def test_a_gpu_leaves_experts_in_float_and_says_so():
     model, inputs = all_in_one("bmm", "patches")
     assert_close(compiled(model, **EXACT, emulate="sm_90")(*inputs), model(*inputs), atol=1e-3)
@@ -218,8 +244,8 @@ ATTENTIONS = {
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("name", ATTENTIONS)
 def test_multihead_attention(name, dynamic):
-    settings, call, count = ATTENTIONS[name]
-    model = nn.ModuleList([nn.MultiheadAttention(WIDTH, 4, batch_first=True, **settings)])
+    arguments, call, count = ATTENTIONS[name]
+    model = nn.ModuleList([nn.MultiheadAttention(WIDTH, 4, batch_first=True, **arguments)])
     model.forward = lambda x, y: call(model[0], x, y)
     inputs = torch.randn(2, 5, WIDTH), torch.randn(2, 7, WIDTH)
     results, graph = stages(ternary(model), *inputs, dynamic=dynamic)
@@ -229,8 +255,8 @@ def test_multihead_attention(name, dynamic):
 
 @pytest.mark.parametrize("mask", ["none", "padding", "causal", "both"])
 def test_the_fast_path_of_an_encoder_layer(mask):
-    settings = {"norm_first": mask in ("none", "both"), "activation": "gelu" if mask == "both" else "relu"}
-    model = ternary(nn.TransformerEncoderLayer(WIDTH, 4, 384, batch_first=True, **settings))
+    arguments = {"norm_first": mask in ("none", "both"), "activation": "gelu" if mask == "both" else "relu"}
+    model = ternary(nn.TransformerEncoderLayer(WIDTH, 4, 384, batch_first=True, **arguments))
     causal = nn.Transformer.generate_square_subsequent_mask(5).isinf()
     masks = {"none": (), "padding": (None, padding(5)), "causal": (causal,), "both": (causal, padding(5))}[
         mask
