@@ -10,7 +10,7 @@ import torch
 
 from qcompile import epilogue
 from qcompile.gemm import WIDEST_NORM, GemmSpec
-from qcompile.kernels.cpp.isa import Isa
+from qcompile.kernels.cpp.isa import VNNI, Isa
 from qcompile.kernels.cpp.pack import CHUNK, STRIP, Layout, header_interval, layout_for
 from qcompile.numerics import SMALLEST_SCALE
 from qcompile.schemes import Scheme
@@ -28,9 +28,9 @@ STACK_BYTES = 64 << 10
 _MATRIX_ROWS = 16
 
 _TUNING = {
-    "BAND": 48,  # rows whose sums and inputs share L1 with a block of weights
+    "BAND": 192,  # rows that share the decoding of a block of weights
     "TASKS_A_THREAD": 4,
-    "PREFETCH_BYTES": 4096,
+    "PREFETCH_BYTES": 2048,
     "ROUND_BYTES": 4 << 20,
     "STACK_BYTES": STACK_BYTES,
     "SERIAL_INPUTS": 1 << 12,  # below these two, waking or joining threads costs more than the work
@@ -99,6 +99,7 @@ def constants(scheme: Scheme, isa: Isa, layout: Layout) -> dict[str, bool | int 
         "TILE_ROWS": _MATRIX_ROWS if layout.on_matrix_unit else rows,
         "TILE_VECTORS": vectors,
         "FEWEST_TILED_ROWS": _MATRIX_ROWS if layout.on_matrix_unit else 2 * rows,
+        "READ_IN_PLACE": layout.dot == VNNI and weights.bits == 8 and not layout.on_matrix_unit,
         "STRIP": STRIP,
         "CHUNK": CHUNK,
         "BLOCK": layout.block,

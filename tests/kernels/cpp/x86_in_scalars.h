@@ -22,10 +22,20 @@ template <class Vector> SIMULATED Vector dot_bytes(Vector sums, Vector unsigned_
   return __builtin_bit_cast(Vector, result);
 }
 
+template <class Vector> SIMULATED Vector dot_shorts(Vector sums, Vector left, Vector right) {
+  constexpr int SHORTS = sizeof(Vector) / 2;
+  auto result = Lanes<int32_t, SHORTS / 2>::of(sums);
+  const auto a = Lanes<int16_t, SHORTS>::of(left), b = Lanes<int16_t, SHORTS>::of(right);
+  for (int i = 0; i < SHORTS; i++) result.at[i / 2] += a.at[i] * b.at[i];
+  return __builtin_bit_cast(Vector, result);
+}
+
 #ifdef SIMULATES_ONLY_AVX_VNNI
 #include <immintrin.h>
 #undef _mm256_dpbusd_avx_epi32
 #define _mm256_dpbusd_avx_epi32 dot_bytes<__m256i>
+#undef _mm256_dpwssd_avx_epi32
+#define _mm256_dpwssd_avx_epi32 dot_shorts<__m256i>
 #else
 
 typedef float __m512 __attribute__((vector_size(64)));
@@ -52,17 +62,24 @@ template <class Result, class To, class From, class Vector> Result convert_lanes
 #define _mm512_cvtph_ps convert_lanes<__m512, float, _Float16>
 #define _mm512_cvtps_ph(values, to_nearest) convert_lanes<__m256i, _Float16, float>(values)
 #define _mm512_dpbusd_epi32 dot_bytes<__m512i>
+#define _mm512_dpwssd_epi32 dot_shorts<__m512i>
+#define _mm512_madd_epi16(left, right) dot_shorts(__m512i(), left, right)
 
 SIMULATED __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
   for (int i = 0; i < 16; i++) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
   return c;
 }
 
-SIMULATED __m512i _mm512_madd_epi16(__m512i left, __m512i right) {
-  const auto a = Lanes<int16_t, 32>::of(left), b = Lanes<int16_t, 32>::of(right);
-  Lanes<int32_t> result = {};
-  for (int i = 0; i < 32; i++) result.at[i / 2] += a.at[i] * b.at[i];
-  return __builtin_bit_cast(__m512i, result);
+// To the nearest, with ties to even. Subnormals become zero, and NaN a quiet one.
+SIMULATED __m256i _mm512_cvtneps_pbh(__m512 values) {
+  Lanes<uint16_t> result;
+  for (int i = 0; i < 16; i++) {
+    const uint32_t bits = Lanes<uint32_t>::of(values).at[i];
+    if (values[i] != values[i]) result.at[i] = bits >> 16 | 0x40;
+    else if ((bits & 0x7F800000) == 0) result.at[i] = bits >> 16 & 0x8000;
+    else result.at[i] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  }
+  return __builtin_bit_cast(__m256i, result);
 }
 
 SIMULATED __m512i _mm512_maddubs_epi16(__m512i unsigned_bytes, __m512i signed_bytes) {

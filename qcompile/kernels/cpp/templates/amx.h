@@ -23,22 +23,22 @@ class MatrixUnit {
   {{ "_tile_dpbsud" if layout.dot.name == "vnni" else "_tile_dpbf16ps" }}(vector, 4, tile)
 #define STORE(vector) _tile_stored(vector, &dots[0][vector], sizeof *dots)
 
-INLINE void matrix_rows(Ints (*operands)[TILE_VECTORS], const InputBlock* inputs, int rows, int length,
-                        const Grid& grid, float (*sums)[STRIP]) {
+INLINE void matrix_tile(Ints (*operands)[TILE_VECTORS], const InputBlock* inputs, int length, const Grid& grid,
+                        float (*sums)[STRIP]) {
   static_assert(TILE_ROWS == 16 && TILE_VECTORS * LANES == STRIP);
   // A last block may end within a span, where the inputs are any integers.
   if (length % SPAN) memset(operands + length / Dot::DEPTH, 0, (SPAN - length % SPAN) / Dot::DEPTH * sizeof *operands);
   // GCC does not know that a tile load reads memory.
   asm volatile("" : : "r"(operands) : "memory");
-  for (int first = 0; first < rows; first += TILE_ROWS) {
-    _tile_zero(0); _tile_zero(1); _tile_zero(2); _tile_zero(3);
-    for (int k = 0; k < length; k += SPAN) {
-      _tile_loadd(4, inputs[first].codes + k, sizeof(InputBlock));
-      MULTIPLY(0, 5); MULTIPLY(1, 6); MULTIPLY(2, 5); MULTIPLY(3, 6);
-    }
-    alignas(64) Dot::Sum dots[TILE_ROWS][TILE_VECTORS];
-    STORE(0); STORE(1); STORE(2); STORE(3);
-    for (int r = 0; r < TILE_ROWS; r++) UNROLL for (int v = 0; v < TILE_VECTORS; v++)
-      grid.add(dots[r][v], inputs[first + r].totals, v, sums[first + r]);
+  _tile_zero(0); _tile_zero(1); _tile_zero(2); _tile_zero(3);
+  for (int k = 0; k < length; k += SPAN) {
+    _tile_loadd(4, inputs->codes + k, sizeof(InputBlock));
+    MULTIPLY(0, 5); MULTIPLY(1, 6); MULTIPLY(2, 5); MULTIPLY(3, 6);
+  }
+  alignas(64) Dot::Sum dots[TILE_ROWS][TILE_VECTORS];
+  STORE(0); STORE(1); STORE(2); STORE(3);
+  for (int r = 0; r < TILE_ROWS; r++) UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
+    const Totals& totals = inputs[r].totals;
+    grid.add(dots[r][v] + grid.start(totals, v), totals.scale, totals.sum, v, sums[r]);
   }
 }

@@ -1,5 +1,6 @@
 #define X86(operation) _mm256_##operation
 #define DOT_BYTES _mm256_dpbusd_avx_epi32
+#define DOT_SHORTS _mm256_dpwssd_avx_epi32
 #define IN_REGISTER(vector) asm volatile("" : "+x"(vector))
 using Register = __m256i;
 

@@ -1,5 +1,6 @@
 #define X86(operation) _mm512_##operation
 #define DOT_BYTES _mm512_dpbusd_epi32
+#define DOT_SHORTS _mm512_dpwssd_epi32
 #define IN_REGISTER(vector) asm volatile("" : "+v"(vector))
 using Register = __m512i;
 

@@ -66,4 +66,12 @@ struct Dot {
 {% endif %}
 };
 
+INLINE Ints add_pairs(Ints sum, Ints a, Ints b) {
+{% if layout.dot.name == "vnni" %}
+  return (Ints)DOT_SHORTS((Register)sum, (Register)a, (Register)b);
+{% else %}
+  return sum + dot_pairs(a, b);
+{% endif %}
+}
+
 constexpr bool INTEGER_DOT = std::is_same_v<Dot::Sum, Ints>;

@@ -1,12 +1,11 @@
 // Turns rows of the input into what the tiles read. It runs once for all sibling weights.
 
-// Whether a nest's zero points meet the sums of its chunks of inputs. Floats have them taken out of the codes.
-constexpr bool CHUNK_SUMS = NESTED && INTEGER_DOT;
-
 // A sum of codes, times a zero point, takes that zero point out of a dot.
 struct Totals {
   float scale, sum;
-  int16_t chunk_sums[2][2];  // of a nest's even chunks and its odd ones; zero for those outside the block
+  // For integer dots. A nest has those of its even chunks and its odd ones, and zero for those outside the block.
+  // Other formats have the block's in first place.
+  int16_t code_sums[2][2];
 };
 
 // BLOCK consecutive values of one row.
@@ -34,11 +33,11 @@ struct InputFactors {
 };
 
 // Magnitudes are compared as integers, which puts NaN on top and so into the scale.
-template <class Values> INLINE float input_scale(Values values, int64_t start, int64_t end, const InputFactors& factors) {
+template <class Values> INLINE float input_scale(Values values, int64_t length, const InputFactors& factors) {
   if constexpr (!QUANTIZED_INPUTS) return 1.0f;
   const auto larger = [](auto a, auto b) { return a > b ? a : b; };
   Ints top = {};
-  for (int64_t k = start; k < end; k += LANES) top = larger(top, (Ints)magnitude(values(k)));
+  _Pragma("GCC unroll 2") for (int64_t k = 0; k < length; k += LANES) top = larger(top, (Ints)magnitude(values(k)));
   const int32_t bits = reduce<int32_t>(top, larger);
   const float largest = read<float>(&bits), scale = largest * INVERSE_OF_LARGEST_INPUT;
   if constexpr (STATIC_INPUTS) return bits >= 0x7F800000 ? __builtin_nanf("") : *factors.static_scale;
@@ -53,35 +52,44 @@ INLINE Floats round_input(Floats x) {
   return round_to(x, (power < 0x1p-6f ? splat(0x1p-6f) : power) * 0.125f);
 }
 
-template <class T> void prepare_row(const T* x, int64_t K, InputFactors factors, Band band, int64_t row) {
-  const int64_t padded = ceil_div(K, CHUNK) * CHUNK, group = INPUT_GROUP ? INPUT_GROUP : padded;
+// Values that share a scale, from `start` in their row. `length` is a multiple of CHUNK.
+template <class Values>
+INLINE void prepare_group(Values values, int64_t start, int64_t length, const InputFactors& factors, InputBlock* block,
+                          int64_t rows) {
   const auto scaled = [=](int64_t k) {
-    return COLUMN_SCALED ? load(x + k, K - k) * load(factors.column_scale + k) : load(x + k, K - k);
+    return COLUMN_SCALED ? values(start + k) * load(factors.column_scale + start + k) : values(start + k);
   };
-  InputBlock* block = band.blocks + row;
-  for (int64_t group_start = 0; group_start < K; group_start += group) {
-    const int64_t group_end = least(group_start + group, padded);
-    const float scale = input_scale(scaled, group_start, group_end, factors), inverse = 1.0f / scale;
-    for (int64_t start = group_start; start < group_end; start += BLOCK, block += band.rows) {
-      Totals totals{scale};
-      Floats sum = {};
-      for (int64_t chunk = start; chunk < least(start + BLOCK, group_end); chunk += CHUNK) {
-        UNROLL for (int64_t k = chunk; k < chunk + CHUNK; k += LANES) {
-          Floats values = scaled(k);
-          if constexpr (QUANTIZED_INPUTS) values = round_input(values * inverse);
-          else if constexpr (COLUMN_SCALED && std::is_same_v<Dot::Input, BFloat16>) values = rounded<BFloat16>(values);
-          store(block->codes + (k - start), values);
-          sum += values;
-        }
-        if constexpr (CHUNK_SUMS) {
-          totals.chunk_sums[chunk / CHUNK % 2][chunk / CHUNK / 2 % 2] = to_ints(splat(total(sum)))[0];
-          sum = Floats();
-        }
+  const float scale = input_scale(scaled, length, factors), inverse = 1.0f / scale;
+  for (int64_t first = 0; first < length; first += BLOCK, block += rows) {
+    Totals& totals = block->totals = {scale};
+    Floats sum = {};
+    for (int64_t chunk = 0; chunk < least(BLOCK, length - first); chunk += CHUNK) {
+      UNROLL for (int64_t k = 0; k < CHUNK; k += LANES) {
+        Floats codes = scaled(first + chunk + k);
+        if constexpr (QUANTIZED_INPUTS) codes = round_input(codes * inverse);
+        else if constexpr (COLUMN_SCALED && std::is_same_v<Dot::Input, BFloat16>) codes = rounded<BFloat16>(codes);
+        store(block->codes + chunk + k, codes);
+        sum += codes;
       }
-      totals.sum = total(sum);
-      block->totals = totals;
+      if constexpr (INTEGER_DOT && NESTED) {
+        const uint64_t index = (start + first + chunk) / uint64_t(CHUNK);
+        totals.code_sums[index % 2][index / 2 % 2] = to_ints(splat(total(sum)))[0];
+        sum = Floats();
+      }
     }
+    totals.sum = total(sum);
+    if constexpr (INTEGER_DOT && !NESTED) totals.code_sums[0][0] = to_ints(splat(totals.sum))[0];
   }
+}
+
+template <class T> void prepare_row(const T* x, int64_t K, InputFactors factors, Band band, int64_t row) {
+  // Whole groups go three times as fast, as their length is a constant and they need no care for the row's end.
+  constexpr int64_t GROUP = QUANTIZED_INPUTS ? INPUT_GROUP : BLOCK;
+  InputBlock* block = band.blocks + row;
+  int64_t start = 0;
+  if constexpr (GROUP != 0) for (int64_t group = 0; start + GROUP <= K; start = ++group * GROUP, block += GROUP / BLOCK * band.rows)
+    prepare_group([=](int64_t k) { return load(x + k); }, group * GROUP, GROUP, factors, block, band.rows);
+  prepare_group([=](int64_t k) { return load(x + k, K - k); }, start, ceil_div(K, CHUNK) * CHUNK - start, factors, block, band.rows);
   if constexpr (CENTRED) {
     Floats product = {};
     for (int64_t k = 0; k < K; k += LANES) product = fma(load(x + k, K - k), load(factors.mean + k), product);

@@ -9,26 +9,34 @@ INLINE Floats load_float8_over_256(const void* from) { return from_float16(load_
 INLINE void store(float* to, Floats values) { write(to, values); }
 INLINE void store(Float16* to, Floats values) { write(to, to_float16(values)); }
 INLINE void store(BFloat16* to, Floats values) {
+{% if isa.has_bf16 %}
+  write(to, _mm512_cvtneps_pbh((__m512)values));
+{% else %}
   const Words bits = (Words)values;
   write(to, narrow(values == values ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : Words() + 0x7FC0));
+{% endif %}
+}
+
+// Not `memcpy`, nor a loop that the compiler turns into it: a call, however rare, keeps its caller's sums in memory.
+template <class T> INLINE void copy_few(T* to, const T* from, int64_t count) {
+  _Pragma("GCC unroll 1") for (int64_t i = 0; i < count; i++) {
+    to[i] = from[i];
+    asm volatile("" : "+r"(i));
+  }
 }
 
 // Row ends: no byte past `count` values is touched, and the missing lanes read as zero.
-template <class T> __attribute__((noinline)) Floats load_tail(const T* from, int64_t count) {
+template <class T> INLINE Floats load(const T* from, int64_t count) {
+  if (__builtin_expect(count >= LANES, 1)) return load(from);
   T lanes[LANES] = {};
-  if (count > 0) memcpy(lanes, from, count * sizeof(T));
+  copy_few(lanes, from, count);
   return load(lanes);
 }
-template <class T> __attribute__((noinline)) void store_tail(T* to, Floats values, int64_t count) {
+template <class T> INLINE void store(T* to, Floats values, int64_t count) {
+  if (__builtin_expect(count >= LANES, 1)) return store(to, values);
   T lanes[LANES];
   store(lanes, values);
-  memcpy(to, lanes, count * sizeof(T));
-}
-template <class T> INLINE Floats load(const T* from, int64_t count) {
-  return __builtin_expect(count >= LANES, 1) ? load(from) : load_tail(from, count);
-}
-template <class T> INLINE void store(T* to, Floats values, int64_t count) {
-  __builtin_expect(count >= LANES, 1) ? store(to, values) : store_tail(to, values, count);
+  copy_few(to, lanes, count);
 }
 
 template <class T> INLINE Floats rounded(Floats values) {

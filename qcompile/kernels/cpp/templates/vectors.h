@@ -31,14 +31,19 @@ template <int HALF> INLINE Ints in_both_halves(Shorts pairs) {
   return (Ints)result;
 }
 
+// Lane by lane, since a vector whose address is taken stays in memory.
+template <class Part, int FIRST, class Vector, int... I> INLINE Part part_of(Vector values, std::integer_sequence<int, I...>) {
+  return Part{values[FIRST + I]...};
+}
+
 // Combines all lanes in a tree.
 template <class T, int COUNT = LANES, class Vector, class Combine> INLINE T reduce(Vector values, Combine combine) {
   if constexpr (COUNT == 2) {
     return combine(values[0], values[1]);
   } else {
     typedef T Half __attribute__((vector_size(2 * COUNT)));
-    const char* bytes = (const char*)&values;
-    return reduce<T, COUNT / 2>(combine(read<Half>(bytes), read<Half>(bytes + sizeof(Half))), combine);
+    const auto lanes = std::make_integer_sequence<int, COUNT / 2>();
+    return reduce<T, COUNT / 2>(combine(part_of<Half, 0>(values, lanes), part_of<Half, COUNT / 2>(values, lanes)), combine);
   }
 }
 

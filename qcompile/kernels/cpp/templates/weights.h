@@ -15,17 +15,17 @@ struct Grid {
   static constexpr int CHUNKS = NESTED ? WEIGHT_GROUP / CHUNK : 1;
   Floats scale[STRIP / LANES], offset[STRIP / LANES];
   // For a nest, floats by chunk. An integer dot has a multiple in both halves of a lane, and the zero points,
-  // already multiplied, in pairs like `chunk_sums`.
+  // already multiplied, in pairs like `code_sums`.
   Ints multiple[CHUNKS][STRIP / LANES], minus_zero[CHUNKS][STRIP / LANES];
 
   INLINE void read_from(const uint8_t* header) {
     const uint8_t* rest = header + SCALE_BYTES;
     UNROLL for (int v = 0; v < STRIP / LANES; v++) {
       const int n = v * LANES;
-      if (v * 64 < HEADER_BYTES) __builtin_prefetch(header + v * 64 + PREFETCH_BYTES);
       scale[v] = FLOAT_SCALES ? load((const float*)header + n) : load((const BFloat16*)header + n);
       if constexpr (OFFSETS) offset[v] = load((const BFloat16*)rest + n);
       if constexpr (NESTED) read_nest(read<Shorts>(rest + 4 * n), v);
+      else if constexpr (ZERO_POINTS && INTEGER_DOT) minus_zero[0][v] = Dot::BIAS - load_bytes(rest + n);
       else if constexpr (ZERO_POINTS) minus_zero[0][v] = (Ints)to_floats(Dot::BIAS - load_bytes(rest + n));
     }
   }
@@ -47,16 +47,24 @@ struct Grid {
     }
   }
 
+  // What an integer dot starts from, which takes the zero points out of it. Clearing it would cost as much.
+  INLINE Dot::Sum start(const Totals& inputs, int v) const {
+    if constexpr (!INTEGER_DOT) return Dot::Sum();
+    const auto sums = [&](int odd) { return read<int32_t>(inputs.code_sums[odd]) - Ints(); };
+    const Ints first = dot_pairs(ZERO_POINTS || NESTED ? minus_zero[0][v] : Ints() + (Dot::BIAS - MIDDLE_CODE), sums(0));
+    return (Dot::Sum)(NESTED ? add_pairs(first, minus_zero[1][v], sums(1)) : first);
+  }
+
   // Adds what the dot of a block of codes stands for to `sums`.
-  template <class Sum> INLINE void add(Sum codes_dot, Totals inputs, int v, float* sums) const {
-    if constexpr (CHUNK_SUMS) UNROLL for (int odd = 0; odd < 2; odd++)
-      codes_dot += (Sum)dot_pairs(minus_zero[odd][v], read<int32_t>(inputs.chunk_sums[odd]) - Ints());
+  INLINE void add(Dot::Sum codes_dot, float input_scale, float input_sum, int v, float* sums) const {
     Floats dot = __builtin_convertvector(codes_dot, Floats);
-    if constexpr (ZERO_POINTS && !NESTED) dot = fma((Floats)minus_zero[0][v], splat(inputs.sum), dot);
-    else if constexpr (MIDDLE_CODE != Dot::BIAS && !NESTED) dot -= inputs.sum * float(MIDDLE_CODE - Dot::BIAS);
-    const float input_scale = QUANTIZED_INPUTS ? inputs.scale : 1.0f;
+    if constexpr (!INTEGER_DOT && !NESTED) {
+      if constexpr (ZERO_POINTS) dot = fma((Floats)minus_zero[0][v], splat(input_sum), dot);
+      else if constexpr (MIDDLE_CODE != Dot::BIAS) dot -= input_sum * float(MIDDLE_CODE - Dot::BIAS);
+    }
+    if constexpr (!QUANTIZED_INPUTS) input_scale = 1.0f;
     Floats sum = load(sums + v * LANES);
-    if constexpr (OFFSETS) sum = fma(offset[v], splat(inputs.sum * input_scale), sum);
+    if constexpr (OFFSETS) sum = fma(offset[v], splat(input_sum * input_scale), sum);
     store(sums + v * LANES, fma(dot, SCALES_BLOCKS ? scale[v] * input_scale : splat(input_scale), sum));
   }
 };
@@ -69,14 +77,6 @@ struct PackedWeights {
 
   INLINE Ints multiple(int chunk, int v) const {
     return NESTED ? grid.multiple[first_chunk + chunk][first + v] : Ints() + 0x10001;
-  }
-
-  // For STEPS steps of VECTORS vectors. A tile that is narrower than the strip skips through the block, but its
-  // requests go in the order of memory and at an even pace, which serves up to a quarter faster.
-  template <int VECTORS, int STEPS> INLINE void prefetch(int chunk, int step, int length) const {
-    const uint8_t* ahead = codes + (first * length + (chunk * CHUNK + step * Dot::DEPTH) * VECTORS) * (LANES / PLANES);
-    UNROLL for (int byte = 0; byte < STEPS * Dot::DEPTH * VECTORS * LANES / PLANES; byte += 64)
-      __builtin_prefetch(ahead + byte + PREFETCH_BYTES);
   }
 
   // `step` counts within the chunk.
@@ -102,6 +102,5 @@ struct PackedWeights {
 struct DecodedWeights : PackedWeights {
   const Ints (*operands)[TILE_VECTORS];
 
-  template <int, int> INLINE void prefetch(int, int, int) const {}
   INLINE Ints at(int chunk, int step, int v) const { return operands[chunk * (CHUNK / Dot::DEPTH) + step][v]; }
 };
