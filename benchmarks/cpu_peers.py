@@ -43,14 +43,15 @@ def _each(functions: Sequence[Callable[[Any], Tensor]], convert: Callable[[Tenso
     return lambda x: partial(lambda x: [function(x) for function in functions], convert(x))
 
 
-def ours(layers: Sequence[Layer], **options: Any) -> Runner:
+def ours(layers: Sequence[Layer], dtype: torch.dtype = torch.bfloat16, **options: Any) -> Runner:
+    layers = [Layer(layer.weight.to(dtype)) for layer in layers]
     # A rule by name keeps the safeguards for small layers and heads from changing the scheme.
     compiled = [
         torch.compile(layer, backend="qcompile", options={"rules": {"weight": options}}) for layer in layers
     ]
 
     def bind(x: Tensor) -> Bound:
-        call = _each(compiled, Tensor.bfloat16)(x)
+        call = _each(compiled, lambda x: x.to(dtype))(x)
         call()
         if not all(qcompile.report(layer).layers[0].kernels for layer in layers):
             raise AssertionError("no qcompile kernel ran")
@@ -192,10 +193,12 @@ CONTENDERS = {
     "qcompile int4": Contender(4, partial(ours, weights="int4")),
     "qcompile int4 g128": Contender(4, partial(ours, weights="int4", group_size=128, algorithm="rtn")),
     "qcompile int8": Contender(8, partial(ours, weights="int8")),
+    "qcompile int8, fp32 layer": Contender(8, partial(ours, dtype=torch.float32, weights="int8")),
     "qcompile int8 per token": Contender(8, partial(ours, weights="int8", activation_group_size=None)),
     "qcompile int4 weight-only": Contender(4, partial(ours, weights="int4", mode="weight_only")),
     "qcompile int8 weight-only": Contender(8, partial(ours, weights="int8", mode="weight_only")),
     "qcompile fp8 weight-only": Contender(8, partial(ours, weights="fp8")),
+    "qcompile fp8 with fp8 inputs": Contender(8, partial(ours, weights="fp8", mode="dynamic")),
     "compiled bf16": Contender(16, partial(inductor, dtype=torch.bfloat16)),
     "compiled fp32": Contender(32, partial(inductor, dtype=torch.float32)),
     "oneDNN qlinear": Contender(8, onednn_qlinear),

@@ -58,9 +58,11 @@ def measure(n: int, k: int, rows: list[int], names: list[str], rounds: int) -> l
                 # Too small an error would mean that a quantized contender ran in float.
                 if not 0.005 * (CONTENDERS[name].bits <= 8) <= error <= MOST_ERROR[CONTENDERS[name].bits]:
                     raise AssertionError(f"{name} is off by {error:.4f} at M={m}, N={n}, K={k}")
-            times = timing.interleaved_times(calls, rounds)
-            us = {name: 1e6 * statistics.median(seen) / copies for name, seen in times.items()}
-            results.append({"m": m, "n": n, "k": k, "us": us})
+            limits = timing.limits()
+            times = timing.interleaved_times(calls | {name: limits[name].call for name in limits}, rounds)
+            us = {name: 1e6 * statistics.median(times[name]) / copies for name in calls}
+            rates = {name: limits[name].billions / statistics.median(times[name]) for name in limits}
+            results.append({"m": m, "n": n, "k": k, "us": us, "limits": rates})
             if times.keys() >= set(INT4_FORMATS):
                 turns = map(operator.truediv, *map(times.get, INT4_FORMATS))
                 results[-1]["paired"] = statistics.median(turns)
@@ -72,8 +74,11 @@ def show(results: list[dict[str, Any]]) -> None:
     title = f"N={first['n']}, K={first['k']}, us"
     print(f"\n| {title:26} |" + "".join(f" {'M=' + str(result['m']):>8} |" for result in results))
     print("|---|" + "--:|" * len(results))
-    for name in first["us"]:
-        print(f"| {name:26} |" + "".join(f" {result['us'][name]:8.0f} |" for result in results), flush=True)
+    for part in ("us", "limits"):
+        for name in first[part]:
+            print(
+                f"| {name:26} |" + "".join(f" {result[part][name]:8.0f} |" for result in results), flush=True
+            )
     if "paired" in first:
         print(
             f"| {'int4 over g128, paired':26} |"
@@ -126,7 +131,7 @@ def main() -> None:
     arguments = parser.parse_args()
     names = [name for name in CONTENDERS if any(word in name for word in arguments.only)]
 
-    header = {**timing.machine(), **{name: round(value, 1) for name, value in timing.limits().items()}}
+    header = timing.machine()
     print(header)
     tables = []
     with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=64, fail_on_recompile_limit_hit=True):

@@ -61,6 +61,7 @@ class Bench:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.name, self.device, self.folder = arguments.model, torch.device(arguments.device), arguments.out
         self.rounds, self.text, self.runners = arguments.rounds, arguments.text, {}
+        self.machine: dict[str, float] = {}  # its limits during the latest case
         names = [n for n, c in CONTENDERS.items() if c.dtype or self.name not in RANDOM] + list(
             THROUGH_GENERATE
         )
@@ -150,7 +151,7 @@ class Bench:
                 )
             else:
                 turns[name] = self.generating(name, prompt[None], 0, expected)
-        return {name: PROMPT / seconds for name, seconds in self.take_turns(turns).items()}
+        return self.rates(PROMPT, turns)
 
     def _checked_prefill(self, name: str, run: Callable[[], Tensor], expected: Tensor) -> float:
         logits = []
@@ -177,7 +178,7 @@ class Bench:
                     heads if batch * context > PROMPT else None,
                 )
                 turns[name] = self.generating(name, whole, WARM_STEPS + STEPS, expected, given)
-        return {name: batch / seconds for name, seconds in self.take_turns(turns).items()}
+        return self.rates(batch, turns)
 
     def _stepping(
         self, name: str, step: Callable[[Tensor], Tensor], batch: int, context: int, expected: Tensor
@@ -188,20 +189,23 @@ class Bench:
             step(next(tokens))
         return lambda: statistics.median(self.timed(partial(step, next(tokens))) for _ in range(STEPS))
 
-    def take_turns(self, turns: dict[str, Turn]) -> dict[str, float]:
+    def rates(self, tokens: int, turns: dict[str, Turn]) -> dict[str, float]:
         """The first round compiles, and does not count. A contender ten times off the best gets one more."""
-        times: dict[str, list[float]] = {name: [] for name in turns}
+        limits = timing.limits() if self.device.type == "cpu" else {}
+        all_turns = {name: partial(self.timed, limit.call) for name, limit in limits.items()} | turns
+        times: dict[str, list[float]] = {name: [] for name in all_turns}
         for round_ in range(1 + self.rounds):
-            best = min(min(seen, default=0) for seen in times.values())
-            for name, turn in turns.items():
-                if round_ < 2 or times[name][0] < 10 * best:
+            best = min(min(times[name], default=0) for name in turns)
+            for name, turn in all_turns.items():
+                if round_ < 2 or name in limits or times[name][0] < 10 * best:
                     time.sleep(timing.SETTLE_SECONDS)
                     times[name] += [turn()][: bool(round_)]
-        return {name: statistics.median(seen) for name, seen in times.items()}
+        self.machine = {name: limits[name].billions / statistics.median(times[name]) for name in limits}
+        return {name: tokens / statistics.median(times[name]) for name in turns}
 
     def limits(self) -> dict[str, float]:
         """Tokens/s if all that a step did was read its weights, or a prompt issue its dot instructions."""
-        machine, memory = timing.limits(), torch.ones(1 << 25)
+        machine, memory = self.machine, torch.ones(1 << 25)
         runner = InTorch(self.model(torch.bfloat16), computing_nothing)
         step, token = runner.decoder(self.tokens[:0], 1, ROOM, []), self.tokens[None, :1]
         # Summing that memory leaves the caches as cold as the weights would.
@@ -218,9 +222,7 @@ class Bench:
             if runner := self.runners.get(f"qcompile {bits}"):
                 read = sum(layer.packed_bytes for layer in qcompile.report(runner.model).layers)
                 results[f"{bits} decode"] = 1 / (read / 1e9 / machine["read GB/s"] + python)
-                seconds = (
-                    in_layers / machine[f"{bits} dot GOP/s"] + in_attention / machine["weight-only dot GOP/s"]
-                )
+                seconds = in_layers / machine[f"{bits} dot GOP/s"] + in_attention / machine["fp32 dot GOP/s"]
                 results[f"{bits} prefill"] = 1e9 / 2 / seconds
         return results
 

@@ -4,8 +4,9 @@ import platform
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import jinja2
 import torch
@@ -13,11 +14,13 @@ import torch
 from qcompile._torch import inductor
 from qcompile.kernels.cpp import source
 from qcompile.kernels.cpp.isa import native_isa
+from qcompile.kernels.cpp.memory import empty_bytes
 from qcompile.kernels.cpp.pack import layout_for
 from qcompile.schemes import InputFormat, Scheme, WeightFormat
 
 SETTLE_SECONDS = 0.03
 """Thread pools spin for a while after their work, and would slow whoever comes next."""
+DOT_STEPS = 1 << 23
 
 
 def interleaved_medians(
@@ -51,23 +54,36 @@ def machine() -> dict[str, object]:
     }
 
 
-def limits() -> dict[str, float]:
-    """Read bandwidth in GB/s, and the GOP/s of each scheme's vector dot instruction alone on registers."""
+class Limit(NamedTuple):
+    call: Callable[[], object]
+    billions: float
+    """Of the bytes or operations in a call."""
+
+
+@cache
+def limits() -> dict[str, Limit]:
+    """Reading memory, and each scheme's vector dot instruction alone on registers.
+
+    Both change with a virtual machine's neighbours, so they take their turns among the contenders.
+    """
     isa = native_isa()
     loaders = [jinja2.FileSystemLoader(Path(__file__).parent), source.TEMPLATES.loader]
     template = source.TEMPLATES.overlay(loader=jinja2.ChoiceLoader(loaders)).get_template("limits.cpp.jinja")
-    memory, work, steps = torch.ones(1 << 27, dtype=torch.int32), torch.zeros(1, dtype=torch.int64), 1 << 22
+    memory, work = empty_bytes(1 << 29).view(torch.int32).fill_(1), torch.zeros(1, dtype=torch.int64)
     int8, int4, inputs = WeightFormat("int8"), WeightFormat("int4"), InputFormat("int8")
     results = {}
-    for name, scheme, is_dot in (
-        ("read GB/s", Scheme(int8), False),
-        ("int8 dot GOP/s", Scheme(int8, inputs), True),
-        ("int4 dot GOP/s", Scheme(int4, inputs), True),
-        ("weight-only dot GOP/s", Scheme(int8), True),
+    for name, scheme, dtype in (
+        ("read GB/s", Scheme(int8), None),
+        ("int8 dot GOP/s", Scheme(int8, inputs), torch.float32),
+        ("int4 dot GOP/s", Scheme(int4, inputs), torch.float32),
+        ("bf16 dot GOP/s", Scheme(int8), torch.bfloat16),
+        ("fp32 dot GOP/s", Scheme(int8), torch.float32),
     ):
-        layout = layout_for(scheme, isa, torch.bfloat16)
+        layout = layout_for(scheme, isa, dtype or torch.float32)
         code = template.render(isa=isa, layout=layout, constants=source.constants(scheme, isa, layout))
         kernel = inductor.build_cpp(code, ["int64_t", "void*"] * 2, isa.flags, isa.system_headers)()
-        call = partial(kernel, int(is_dot), memory, steps if is_dot else memory.nbytes, work)
-        results[name] = 1e-9 / interleaved_medians({name: call}, 9)[name] * int(work)
+        call = partial(kernel, int(bool(dtype)), memory, DOT_STEPS if dtype else memory.nbytes, work)
+        call()
+        if dtype != torch.bfloat16 or isa.has_bf16:
+            results[name] = Limit(call, int(work) / 1e9)
     return results
