@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 import triton
+from packaging.version import Version
 
 from benchmarks import sass
 from qcompile.kernels.triton import launch, offline
@@ -92,6 +93,16 @@ def test_plain_variant_has_no_inline_ptx_and_no_race(m):
     assert not sass.disassemble(sass.main_loop(plan), H100).races
 
 
+def test_a_write_to_a_register_that_wgmma_reads_is_a_race_until_the_wait():
+    multiply = "HGMMA.64x16x16.F32.BF16 R24, R8, gdesc[UR4], R24, gsb0"
+    write, wait = "LOP3.LUT R11, R2, 0xf, RZ, 0xc0, !PT", "WARPGROUP.DEPBAR.LE gsb0, 0x0"
+    assert sass.races([write, multiply]) == [write]
+    assert not sass.races([wait, write, multiply])
+
+
+@pytest.mark.skipif(
+    Version(triton.__version__) >= Version("3.9"), reason="its code for this tile has no race"
+)
 def test_without_its_wait_a_loop_overwrites_registers_that_wgmma_reads():
     family = Family(None, Tile(256, 128, 8, 3, tma=1))
     kernel = sass.main_loop(launch.plan_for(sass.mlp_layer(W4A16, torch.bfloat16), H100, family))
