@@ -15,7 +15,8 @@ from qcompile.kernels.cpp.isa import ISAS, Isa
 Kernel = Callable[..., None]
 
 # Input codes match the specification bit for bit only if the compiler keeps every rounding.
-EXACT_FLOATS = ("-ffp-contract=off", "-fno-fast-math")
+# Where a tile's loop starts decides two percent of its time.
+FLAGS = ("-ffp-contract=off", "-fno-fast-math", "-falign-loops=32")
 _builds: dict[str, Callable[[], Kernel]] = {}
 
 
@@ -24,14 +25,14 @@ def name_of(code: str, isa: Isa) -> str:
 
 
 def warm_up(isa: Isa) -> None:
-    inductor.warm_up_cpp_toolchain(isa.flags + EXACT_FLOATS, isa.system_headers)
+    inductor.warm_up_cpp_toolchain(isa.flags + FLAGS, isa.system_headers)
 
 
 def build(code: str, parameters: Sequence[tuple[str, str]], isa: Isa) -> Callable[[], Kernel]:
     """Compiles in the background, unless a cache has the kernel. The result waits for it."""
     if code not in _builds:
         types = [source.binding_type(type) for type, _ in parameters]
-        _builds[code] = inductor.build_cpp(code, types, isa.flags + EXACT_FLOATS, isa.system_headers)
+        _builds[code] = inductor.build_cpp(code, types, isa.flags + FLAGS, isa.system_headers)
     return _builds[code]
 
 

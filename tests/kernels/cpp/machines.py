@@ -59,7 +59,7 @@ def _cross_compiled(code, types):
         f"{'mapped' if type.endswith('*') else 'atol'}(arguments[{i}])" for i, type in enumerate(types, 1)
     ]
     program = Path(tempfile.mkdtemp(dir=_PROGRAMS.name)) / "kernel"
-    flags = ["-O2", "-std=c++17", "-static", "-fopenmp", *NEON_DOT.flags, *launch.EXACT_FLOATS]
+    flags = ["-O2", "-std=c++17", "-static", "-fopenmp", *NEON_DOT.flags, *launch.FLAGS]
     command = [CROSS_COMPILER, *flags, "-xc++", "-", "-o", program]
     subprocess.run(command, input=code + _MAIN % ", ".join(reads), text=True, check=True)
     return program
