@@ -172,7 +172,7 @@ RANDOM = {
     "timm resnet": _timm("resnet50", layers=(1, 1, 1, 1)),
     "timm convnext": _timm("convnext_base", **_STAGES, dims=(256, 256, 512, 1024)),
     "timm swin": _timm("swin_base_patch4_window7_224", depths=(2, 1), embed_dim=256, num_heads=(8, 16)),
-    "timm mixer": _timm("mixer_s16_224"),
+    "timm mixer": _timm("mixer_s16_224", num_classes=0),
     "timm eva02": _timm("eva02_base_patch14_224", depth=2),
     "timm deit3": _timm("deit3_small_patch16_224", depth=2),
     "diffusers unet": _diffusers(

@@ -13,6 +13,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from qcompile import ir
+from qcompile._torch import dynamo
 from qcompile.gemm import FLOAT_DTYPES
 from qcompile.patterns.activations import POINTWISE
 
@@ -67,6 +68,8 @@ class Chain(NamedTuple):
 def operand_kind(tensor: Any, result: Tensor) -> Literal["vector", "matrix"] | None:
     """How a kernel would read `tensor` in an op that gives `result`, if it can."""
     if not isinstance(tensor, Tensor) or tensor.dtype not in FLOAT_DTYPES or tensor.device != result.device:
+        return None
+    if dynamo.is_transformed(tensor):
         return None
     if tensor.dim() > 1 and ir.same_shape(tensor, result):
         return "matrix"

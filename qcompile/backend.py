@@ -18,7 +18,7 @@ from torch.fx import GraphModule
 from qcompile import _torch, ir, pipeline, reporting, uses
 from qcompile._torch import dynamo, subclasses
 from qcompile.dump import Trace
-from qcompile.gradients import refusing_backward
+from qcompile.gradients import refuse_gradients_within, refusing_backward
 from qcompile.ir import Launch
 from qcompile.kernels.cpp.isa import native_isa
 from qcompile.kernels.cpp.launch import warm_up
@@ -40,6 +40,7 @@ def compile_graph(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     dynamo.retrace_with_constant_floats(module.graph)
+    refuse_gradients_within(module.graph)
     return refusing_backward(module.graph, inputs, CompiledGraph(module, inputs, options, mode))
 
 

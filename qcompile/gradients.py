@@ -13,6 +13,15 @@ from qcompile._torch import dynamo
 _REFUSAL = "qcompile is for inference and computes no gradients; call backward() on the uncompiled model."
 
 
+def refuse_gradients_within(graph: Graph) -> None:
+    """Compiled without gradients, `torch.func.grad` would give zeros."""
+    if any(map(dynamo.takes_gradients, graph.nodes)):
+        raise RuntimeError(
+            "qcompile is for inference and computes no gradients, but this model calls torch.func's grad, "
+            "vjp or jacrev; put that call in a function under @torch.compiler.disable."
+        )
+
+
 class _NoBackward(torch.autograd.Function):
     """Ties `result` to a tensor that needs gradients, in place, so that it stays the tensor it was."""
 

@@ -103,7 +103,7 @@ def tensors(node: Node) -> Iterator[Tensor]:
 
 def storages(node: Node) -> set[int]:
     """Nodes that share one of these may be views of each other."""
-    return {_torch.storage_id(tensor) for tensor in tensors(node)}
+    return {_torch.storage_id(torch.func.debug_unwrap(tensor)) for tensor in tensors(node)}
 
 
 def same_shape(a: Tensor, b: Tensor) -> bool:

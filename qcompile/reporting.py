@@ -152,7 +152,7 @@ def describe(weights: Iterable[Tensor], paths: Paths) -> list[Layer]:
         elif paths.is_table(weight):
             reason = "an embedding table"
         elif known:
-            reason = "used, but in no op that multiplies by it as a matrix"
+            reason = "used, but in no product that qcompile matches"
         else:
             reason = "no compiled graph has used it"
         layers.append(

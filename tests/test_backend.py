@@ -224,6 +224,23 @@ def test_later_calls_keep_aliases_and_count_writes_as_the_first_does():
             assert row.is_set_to(cache[1]) == flipped.is_set_to(x.t()) == (function is forward)
 
 
+@pytest.mark.parametrize(
+    ("within", "is_quantized"),
+    [
+        (lambda m, x: torch.vmap(lambda row: m.b(row).relu().add_(1))(x), False),
+        (lambda m, x: torch.vmap(lambda row: (m.b(x[0]) + row).relu())(x), True),
+        (lambda m, x: torch.func.jvp(m.b, (x,), (x,))[1], False),
+    ],
+    ids=["vmap", "only a mapped residual", "jvp"],
+)
+def test_function_transforms_within_the_model(within, is_quantized):
+    model, x = Layers(lambda m, x: m.c(within(m, m.a(x)))), torch.randn(3, WIDTH)
+    assert_close(compiled(model, **EXACT)(x), model(x))
+    layers = {layer.name: layer for layer in qcompile.report(model).layers}
+    assert layers["a"].kernels and layers["c"].kernels
+    assert layers["b"].kernels if is_quantized else "torch.vmap" in layers["b"].reason
+
+
 def test_autocast_sets_the_result_dtype():
     model, x = nn.Linear(WIDTH, WIDTH), torch.randn(3, WIDTH)
     run = compiled(model)

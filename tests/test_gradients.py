@@ -1,7 +1,8 @@
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
-from tests.support import EXACT, WIDTH, Layers, assert_close, compiled
+from tests.support import EXACT, WIDTH, Layers, assert_close, compiled, schemes
 
 refusal = pytest.raises(RuntimeError, match="qcompile is for inference and computes no gradients")
 
@@ -59,3 +60,32 @@ def test_inference_mode():
     with torch.inference_mode():
         assert_close(run(x), model(x))
     assert_close(run(x), model(x))
+
+
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.jacrev])
+def test_gradients_within_the_model_are_refused_unless_left_uncompiled(transform):
+    def slope(m, x):
+        return transform(lambda row: m.b(row).square().sum())(x)
+
+    x = torch.randn(3, WIDTH)
+    with refusal:
+        compiled(Layers(lambda m, x: slope(m, m.a(x))), **EXACT)(x)
+    uncompiled = torch.compiler.disable(slope)
+    model = Layers(lambda m, x: uncompiled(m, m.a(x)))
+    assert_close(compiled(model, **EXACT)(x), model(x), atol=1e-3)
+
+
+def test_layers_within_activation_checkpoints_are_quantized():
+    def block(m, x, factor):
+        either = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+        return checkpoint(m.b, either, use_reentrant=False) * factor, m.a(x).relu()
+
+    model = Layers(lambda m, x: torch.add(*checkpoint(block, m, x, 2, use_reentrant=False)))
+    fast = compiled(model, **EXACT)
+    for rows in (3, 5):
+        x = torch.randn(rows, WIDTH)
+        with torch.no_grad():
+            assert_close(fast(x), model(x))
+    assert schemes(model)["a"] == schemes(model)["b"] == "int8"
+    with refusal:
+        fast(x).sum().backward()

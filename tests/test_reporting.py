@@ -15,7 +15,7 @@ def test_every_matrix_has_an_entry_with_its_bytes_or_its_reason():
     report = qcompile.report(run)
     layers = {layer.name: layer for layer in report.layers}
     assert {name: layer.reason for name, layer in layers.items()} == {
-        "matrix": "used, but in no op that multiplies by it as a matrix",
+        "matrix": "used, but in no product that qcompile matches",
         "a": None,
         "b": None,
         "c": "excluded by 'c'",

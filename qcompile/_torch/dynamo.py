@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from operator import attrgetter
 from types import CodeType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -36,7 +37,20 @@ def copy_graph(graph: Graph, *, keep_values: bool = True) -> Graph:
         elif node.op == "placeholder":
             new.meta.pop("grapharg", None)  # its weak reference would make `Module.to` fail on a subclass
             new._dynamo_source = getattr(node, "_dynamo_source", None)  # type: ignore[attr-defined]
+        elif node.op == "get_attr":
+            new.meta["attribute"] = attrgetter(str(node.target))(graph.owning_module)
     return copy
+
+
+def checkpointed_graph(node: Node) -> Graph | None:
+    """If the node is a call of `torch.utils.checkpoint`, a copy of what it runs on its other arguments."""
+    if node.op != "call_function" or getattr(node.target, "__name__", "") != "tag_activation_checkpoint":
+        return None
+    body: Any = node.args[0]
+    graph = copy_graph(body.meta["attribute"].graph)
+    for attribute in graph.find_nodes(op="get_attr"):
+        attribute.target = f"{body.target}.{attribute.target}"
+    return graph
 
 
 def as_module(graph: Graph, like: GraphModule, *, with_sources: bool = False) -> GraphModule:
@@ -79,6 +93,15 @@ def traced_count(sizes: Sequence[Any]) -> int | None:
 
 def is_plain_tensor(value: Any) -> bool:
     return type(value) is FakeTensor and value.layout == torch.strided and not value.is_nested
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether it stands within `torch.vmap` or another of `torch.func`'s transforms."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def takes_gradients(node: Node) -> bool:
+    return node.target is torch._C._functorch._grad_increment_nesting
 
 
 def sets_grad_mode(node: Node) -> bool:

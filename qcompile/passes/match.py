@@ -64,6 +64,8 @@ def _sites(graph: Graph, weights: Mapping[Node, Tensor]) -> dict[Node, ir.Site]:
 
 def _obstacle(node: Node, product: ir.Product, weight: Tensor, written: set[int]) -> str | None:
     x, result = ir.value(product.x), ir.value(node)
+    if dynamo.is_transformed(result):
+        return "it runs within torch.vmap or another of torch.func's transforms"
     if not dynamo.is_plain_tensor(x):
         return "its input is a sparse, nested or subclassed tensor"
     if weight.device.type not in ("cpu", "cuda"):

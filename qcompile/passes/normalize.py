@@ -24,6 +24,7 @@ _PLAIN_OPERATORS = {
 
 
 def normalize(graph: Graph) -> None:
+    _inline_checkpoints(graph)
     for node in list(graph.nodes):
         if dynamo.sets_grad_mode(node):
             # Everything is compiled without gradients; the runtime leaves the mode as the graph would have.
@@ -38,6 +39,23 @@ def normalize(graph: Graph) -> None:
             node.target, node.args, node.kwargs = "to", (node.args[0], ir.value(node).dtype), {}
     localize(graph)
     _remove_private_writes(graph)
+
+
+def _inline_checkpoints(graph: Graph) -> None:
+    """With no backward pass, an activation checkpoint only hides its layers."""
+    for node in list(graph.nodes):
+        if (body := dynamo.checkpointed_graph(node)) is None:
+            continue
+        _inline_checkpoints(body)
+        function, *arguments = node.args
+        given: Any = dict(zip(body.find_nodes(op="placeholder"), arguments, strict=True))
+        with graph.inserting_before(node):
+            results: Any = graph.graph_copy(body, given)
+        for user in list(node.users):
+            user.replace_all_uses_with(results[user.args[1]])
+            graph.erase_node(user)
+        graph.erase_node(node)
+        graph.erase_node(function)  # type: ignore[arg-type]
 
 
 def _is_constant_float(node: Node) -> bool:
