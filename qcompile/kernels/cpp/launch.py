@@ -16,7 +16,7 @@ Kernel = Callable[..., None]
 
 # Input codes match the specification bit for bit only if the compiler keeps every rounding.
 # Where a tile's loop starts decides two percent of its time.
-FLAGS = ("-ffp-contract=off", "-fno-fast-math", "-falign-loops=32")
+FLAGS = ("-ffp-contract=off", "-fno-fast-math", "-falign-loops=64")
 _builds: dict[str, Callable[[], Kernel]] = {}
 
 

@@ -12,7 +12,7 @@ template <class T> INLINE Floats decoded(const T* from) { return load(from); }
 template <class T> INLINE Floats decoded(const T* from, int64_t count) {
   if (__builtin_expect(count >= LANES, 1)) return decoded(from);
   T lanes[LANES] = {};
-  if (count > 0) memcpy(lanes, from, count * sizeof(T));
+  copy_few(lanes, from, count);
   return decoded(lanes);
 }
 
@@ -22,7 +22,8 @@ template <class T> INLINE Pair decoded_pair(const T* from, int64_t count) {
 #ifdef X86
   // As `load_float8_over_256`, with the moving done for both at once.
   if constexpr (std::is_same_v<T, Float8>) if (count >= 2 * LANES) {
-    const Shorts moved = load_signed_byte_pairs(from) << 7 & 0xBF80;
+    Shorts moved = load_signed_byte_pairs(from) << 7 & 0xBF80;
+    asm volatile("" : "+m"(moved));  // through memory, taking the upper half costs no vector unit
     return {from_float16(read<Halves>(&moved)), from_float16(read<Halves>((const char*)&moved + sizeof(Halves)))};
   }
 #endif

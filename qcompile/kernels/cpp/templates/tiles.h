@@ -50,11 +50,9 @@ INLINE void tile(Weights weights, Lookahead& ahead, const InputBlock* inputs, in
       }
       UNROLL for (int r = 0; r < ROWS; r++) {
         const Ints x = read<int32_t>(inputs[r].codes + chunk * CHUNK + step * Dot::DEPTH) - Ints();
-        UNROLL for (int v = 0; v < VECTORS; v++) {
-          run[r][v] = Dot::step(run[r][v], ROWS > 1 ? w[v] : weights.at(chunk, step, v), x);
-          // Without this the compiler regroups the integer sums and runs out of registers.
-          IN_REGISTER(run[r][v]);
-        }
+        UNROLL for (int v = 0; v < VECTORS; v++) run[r][v] = Dot::step(run[r][v], ROWS > 1 ? w[v] : weights.at(chunk, step, v), x);
+        // Without this the compiler regroups the integer sums and runs out of registers.
+        UNROLL for (int v = 0; v < VECTORS; v++) IN_REGISTER(run[r][v]);
       }
     }
     UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < VECTORS; v++) {
@@ -139,24 +137,14 @@ __attribute__((noinline)) void many_rows(const Block& block, Lookahead& shared, 
 }
 
 // Fills sums[row][column] for the band's rows and at least the strip's first `width` columns. Each row goes to
-// `epilogue` once it is complete.
+// `finish` once it is complete.
 __attribute__((noinline)) void multiply(const uint8_t* strip, const Band& band, int64_t padded_k, int width,
-                                        float (*sums)[STRIP], RowsFunction epilogue) {
+                                        float (*sums)[STRIP], RowsFunction finish) {
   const int rows = band.rows, tiled_rows = rows < FEWEST_TILED_ROWS ? 0 : rows / TILE_ROWS * TILE_ROWS;
 {% if layout.on_matrix_unit %}
   const MatrixUnit unit(tiled_rows);
 {% endif %}
   Grid grid;
-  const auto finish = [&](int first, int end) {
-    if constexpr (!SCALES_BLOCKS || CENTRED) {
-      for (int r = first; r < end; r++) UNROLL for (int n = 0; n < STRIP; n += LANES) {
-        const Floats scale = SCALES_BLOCKS ? splat(1.0f) : grid.scale[n / LANES];
-        store(sums[r] + n, fma(load(sums[r] + n), scale, splat(CENTRED ? band.mean_products[r] : 0.0f)));
-      }
-    }
-    epilogue(first, end);
-  };
-  const RowsFunction finish_tile = finish;
   clear(sums + tiled_rows, rows - tiled_rows);
   Lookahead ahead(strip, rows);
   const InputBlock* inputs = band.blocks;
@@ -168,7 +156,7 @@ __attribute__((noinline)) void multiply(const uint8_t* strip, const Band& band, 
     ahead.start_block(strip);
     if (tiled_rows) {
       Lookahead shared = ahead;
-      many_rows({weights, inputs, length, k == 0, k + length == padded_k ? &finish_tile : nullptr}, shared, tiled_rows, width, sums);
+      many_rows({weights, inputs, length, k == 0, k + length == padded_k ? &finish : nullptr}, shared, tiled_rows, width, sums);
       ahead = shared;
     }
     int r = tiled_rows;
@@ -178,4 +166,10 @@ __attribute__((noinline)) void multiply(const uint8_t* strip, const Band& band, 
     strip += length * ROW_BYTES;
   }
   finish(tiled_rows, rows);
+}
+
+// The product that one vector of a complete row stands for.
+INLINE Floats product(const uint8_t* strip, const Band& band, const float (*sums)[STRIP], int row, int column) {
+  const Floats sum = load(sums[row] + column), scaled = SCALES_BLOCKS ? sum : sum * load((const float*)strip + column);
+  return CENTRED ? scaled + band.mean_products[row] : scaled;
 }
