@@ -71,15 +71,15 @@ INLINE void add_values(const Problem& p, const float (*weights)[SPAN], int64_t b
   Floats sums[ROWS][VECTORS] = {};
   const auto* values = p.values.at(b, head, keys.first) + START;
   const auto* next_keys = p.keys.at(b, head, keys.end);
-  for (int64_t i = 0; i < keys.end - keys.first; i++, values += p.values.token) {
+  const float* weight = *weights;
+  for (int64_t i = 0; i < keys.end - keys.first; i++, weight++, values += p.values.token) {
     if constexpr (START == 0) prefetch(next_keys + i * p.keys.token, DEPTH);
     UNROLL for (int v = 0; v < VECTORS; v += 2) {
       const Pair value = decoded_pair(values + v * LANES, VALUE_DEPTH - START - v * LANES);
       UNROLL for (int r = 0; r < ROWS; r++) {
         // Broadcast anew for each pair, as the registers would not hold them all.
-        const float* weight = weights[r] + i;
         asm volatile("" : "+r"(weight));
-        UNROLL for (int half = 0; half < 2; half++) sums[r][v + half] = fma(value.halves[half], splat(*weight), sums[r][v + half]);
+        UNROLL for (int half = 0; half < 2; half++) sums[r][v + half] = fma(value.halves[half], splat(weight[r * SPAN]), sums[r][v + half]);
       }
     }
   }
