@@ -20,6 +20,8 @@ struct Grid {
 
   INLINE void read_from(const uint8_t* header) {
     const uint8_t* rest = header + SCALE_BYTES;
+    // As a constant, these ones would take a register that the large tile needs.
+    if constexpr (Dot::RUNS && !NESTED) multiple[0][0] = Ints() + 0x10001;
     UNROLL for (int v = 0; v < STRIP / LANES; v++) {
       const int n = v * LANES;
       scale[v] = FLOAT_SCALES ? load((const float*)header + n) : load((const BFloat16*)header + n);
@@ -76,7 +78,7 @@ struct PackedWeights {
   int first_chunk, first;
 
   INLINE Ints multiple(int chunk, int v) const {
-    return NESTED ? grid.multiple[first_chunk + chunk][first + v] : Ints() + 0x10001;
+    return NESTED ? grid.multiple[first_chunk + chunk][first + v] : grid.multiple[0][0];
   }
 
   // `step` counts within the chunk.
