@@ -177,7 +177,8 @@ def measure(
     exact = [[model(**batch)[0] for batch in batches] for batches in sets]
 
     for name in (*PEERS, *ours):
-        if not any(word in name for word in arguments.only):
+        title = name if name in PEERS else f"qcompile {name}"
+        if not any(word in title for word in arguments.only):
             continue
         if name in PEERS:
             run, bits, seconds = with_peer(copy.deepcopy(model), PEERS[name])
@@ -189,7 +190,7 @@ def measure(
             each = [task.compare(run(**b)[0], output, b) for b, output in zip(batches, outputs, strict=True)]
             scores.append({key: sum(one[key] for one in each) / len(each) for key in each[0]})
         yield {
-            "contender": name if name in PEERS else f"qcompile {name}",
+            "contender": title,
             "bits": bits,
             "seconds": seconds,
             "scores": scores,
