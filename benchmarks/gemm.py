@@ -61,8 +61,7 @@ def measure(n: int, k: int, rows: list[int], names: list[str], rounds: int) -> l
             limits = timing.limits()
             times = timing.interleaved_times(calls | {name: limits[name].call for name in limits}, rounds)
             us = {name: 1e6 * statistics.median(times[name]) / copies for name in calls}
-            rates = {name: limits[name].billions / statistics.median(times[name]) for name in limits}
-            results.append({"m": m, "n": n, "k": k, "us": us, "limits": rates})
+            results.append({"m": m, "n": n, "k": k, "us": us, "limits": timing.rates_of_limits(times)})
             if times.keys() >= set(INT4_FORMATS):
                 turns = map(operator.truediv, *map(times.get, INT4_FORMATS))
                 results[-1]["paired"] = statistics.median(turns)

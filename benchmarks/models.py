@@ -200,7 +200,7 @@ class Bench:
                 if round_ < 2 or name in limits or times[name][0] < 10 * best:
                     time.sleep(timing.SETTLE_SECONDS)
                     times[name] += [turn()][: bool(round_)]
-        self.machine = {name: limits[name].billions / statistics.median(times[name]) for name in limits}
+        self.machine = timing.rates_of_limits(times) if limits else {}
         return {name: tokens / statistics.median(times[name]) for name in turns}
 
     def limits(self) -> dict[str, float]:

@@ -71,19 +71,23 @@ def limits() -> dict[str, Limit]:
     template = source.TEMPLATES.overlay(loader=jinja2.ChoiceLoader(loaders)).get_template("limits.cpp.jinja")
     memory, work = empty_bytes(1 << 29).view(torch.int32).fill_(1), torch.zeros(1, dtype=torch.int64)
     int8, int4, inputs = WeightFormat("int8"), WeightFormat("int4"), InputFormat("int8")
-    results = {}
-    for name, scheme, dtype in (
-        ("read GB/s", Scheme(int8), None),
-        ("int8 dot GOP/s", Scheme(int8, inputs), torch.float32),
-        ("int4 dot GOP/s", Scheme(int4, inputs), torch.float32),
-        ("bf16 dot GOP/s", Scheme(int8), torch.bfloat16),
-        ("fp32 dot GOP/s", Scheme(int8), torch.float32),
-    ):
-        layout = layout_for(scheme, isa, dtype or torch.float32)
+
+    def limit(scheme: Scheme, dtype: torch.dtype = torch.float32, reads: bool = False) -> Limit:
+        layout = layout_for(scheme, isa, dtype)
         code = template.render(isa=isa, layout=layout, constants=source.constants(scheme, isa, layout))
         kernel = inductor.build_cpp(code, ["int64_t", "void*"] * 2, isa.flags, isa.system_headers)()
-        call = partial(kernel, int(bool(dtype)), memory, DOT_STEPS if dtype else memory.nbytes, work)
+        call = partial(kernel, int(not reads), memory, memory.nbytes if reads else DOT_STEPS, work)
         call()
-        if dtype != torch.bfloat16 or isa.has_bf16:
-            results[name] = Limit(call, int(work) / 1e9)
-    return results
+        return Limit(call, int(work) / 1e9)
+
+    return {
+        "read GB/s": limit(Scheme(int8), reads=True),
+        "int8 dot GOP/s": limit(Scheme(int8, inputs)),
+        "int4 dot GOP/s": limit(Scheme(int4, inputs)),
+        **({"bf16 dot GOP/s": limit(Scheme(int8), torch.bfloat16)} if isa.has_bf16 else {}),
+        "fp32 dot GOP/s": limit(Scheme(int8)),
+    }
+
+
+def rates_of_limits(times: Mapping[str, list[float]]) -> dict[str, float]:
+    return {name: limit.billions / statistics.median(times[name]) for name, limit in limits().items()}

@@ -54,8 +54,7 @@ def build(
     pack: Callable[[list[Launch], dict[int, str]], list[list[Tensor]]],
     trace: Trace,
 ) -> Program:
-    graph = dynamo.copy_graph(module.graph)
-    normalize(graph)
+    graph = normalize(module)
     trace.stage("normalize", graph)
 
     sites, decompositions = match(graph, inputs)

@@ -99,14 +99,13 @@ def stages(model, *inputs, options=EXACT, dynamic=False):
     results, graphs = {}, []
 
     def backend(module, examples):
-        graph = dynamo.copy_graph(module.graph)
+        graph = normalize(module)
         runnable = {}
 
         def keep(name):
             graph.lint()
             runnable[name] = GraphModule(module, dynamo.copy_graph(graph, keep_values=False))
 
-        normalize(graph)
         keep("normalize")
         sites, decompositions = match(graph, examples)
         weights = [examples[site.position] for site in sites.values()]

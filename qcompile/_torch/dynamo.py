@@ -37,17 +37,15 @@ def copy_graph(graph: Graph, *, keep_values: bool = True) -> Graph:
         elif node.op == "placeholder":
             new.meta.pop("grapharg", None)  # its weak reference would make `Module.to` fail on a subclass
             new._dynamo_source = getattr(node, "_dynamo_source", None)  # type: ignore[attr-defined]
-        elif node.op == "get_attr":
-            new.meta["attribute"] = attrgetter(str(node.target))(graph.owning_module)
     return copy
 
 
-def checkpointed_graph(node: Node) -> Graph | None:
+def checkpointed_graph(node: Node, module: GraphModule) -> Graph | None:
     """If the node is a call of `torch.utils.checkpoint`, a copy of what it runs on its other arguments."""
     if node.op != "call_function" or getattr(node.target, "__name__", "") != "tag_activation_checkpoint":
         return None
     body: Any = node.args[0]
-    graph = copy_graph(body.meta["attribute"].graph)
+    graph = copy_graph(attrgetter(body.target)(module).graph)
     for attribute in graph.find_nodes(op="get_attr"):
         attribute.target = f"{body.target}.{attribute.target}"
     return graph

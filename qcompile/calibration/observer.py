@@ -85,8 +85,7 @@ class Observer:
         self._call = self._sights = 0
 
     def backend(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        graph = dynamo.copy_graph(module.graph)
-        normalize(graph)
+        graph = normalize(module)
         sites, decompositions = match(graph, inputs)
         settle(decompositions, sites)
         # Ending a call within an autocast region, say, would leave that mode switched on.

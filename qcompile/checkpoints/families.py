@@ -135,8 +135,7 @@ def _traced(model: nn.Module, options: Options, example: Any) -> list[_Sighting]
     paths, sightings = Paths(model), []
 
     def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        graph = dynamo.copy_graph(module.graph)
-        normalize(graph)
+        graph = normalize(module)
         sites, _ = match(graph, inputs)
         weights = [inputs[site.position] for site in sites.values()]
         decisions = dict(zip(sites, plan(list(sites.values()), weights, paths, options), strict=True))

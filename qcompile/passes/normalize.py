@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
 from qcompile import ir
 from qcompile._torch import dynamo
@@ -23,8 +23,10 @@ _PLAIN_OPERATORS = {
 }
 
 
-def normalize(graph: Graph) -> None:
-    _inline_checkpoints(graph)
+def normalize(module: GraphModule) -> Graph:
+    """Returns a copy of the module's graph, which the other passes change in place."""
+    graph = dynamo.copy_graph(module.graph)
+    _inline_checkpoints(graph, module)
     for node in list(graph.nodes):
         if dynamo.sets_grad_mode(node):
             # Everything is compiled without gradients; the runtime leaves the mode as the graph would have.
@@ -39,14 +41,15 @@ def normalize(graph: Graph) -> None:
             node.target, node.args, node.kwargs = "to", (node.args[0], ir.value(node).dtype), {}
     localize(graph)
     _remove_private_writes(graph)
+    return graph
 
 
-def _inline_checkpoints(graph: Graph) -> None:
+def _inline_checkpoints(graph: Graph, module: GraphModule) -> None:
     """With no backward pass, an activation checkpoint only hides its layers."""
     for node in list(graph.nodes):
-        if (body := dynamo.checkpointed_graph(node)) is None:
+        if (body := dynamo.checkpointed_graph(node, module)) is None:
             continue
-        _inline_checkpoints(body)
+        _inline_checkpoints(body, module)
         function, *arguments = node.args
         given: Any = dict(zip(body.find_nodes(op="placeholder"), arguments, strict=True))
         with graph.inserting_before(node):

@@ -53,7 +53,7 @@ INLINE void dots(const Problem& p, const float (*queries)[PADDED_DEPTH], int64_t
       next += i + j + 1 < count ? step : 0, value += value_step;
     }
     _Pragma("GCC unroll 4") for (int d = 0; d < DEPTH; d += 2 * LANES) UNROLL for (int j = 0; j < KEYS; j++) {
-      const Pair key = decoded_pair(keys[j] + d, DEPTH % (2 * LANES) ? DEPTH - d : 2 * LANES);
+      const Pair key = load_pair(keys[j] + d, DEPTH % (2 * LANES) ? DEPTH - d : 2 * LANES);
       UNROLL for (int half = 0; half < 2; half++) UNROLL for (int r = 0; r < ROWS; r++)
         sums[r][j] = fma(key.halves[half], load(queries[r] + d + half * LANES), sums[r][j]);
     }
@@ -75,7 +75,7 @@ INLINE void add_values(const Problem& p, const float (*weights)[SPAN], int64_t b
   for (int64_t i = 0; i < keys.end - keys.first; i++, weight++, values += p.values.token) {
     if constexpr (START == 0) prefetch(next_keys + i * p.keys.token, DEPTH);
     UNROLL for (int v = 0; v < VECTORS; v += 2) {
-      const Pair value = decoded_pair(values + v * LANES, VALUE_DEPTH - START - v * LANES);
+      const Pair value = load_pair(values + v * LANES, VALUE_DEPTH - START - v * LANES);
       UNROLL for (int r = 0; r < ROWS; r++) {
         // Broadcast anew for each pair, as the registers would not hold them all.
         asm volatile("" : "+r"(weight));
@@ -90,10 +90,10 @@ INLINE void add_values(const Problem& p, const float (*weights)[SPAN], int64_t b
 
 template <class T> INLINE Floats token_scales(const Strided<const T>& scales, int64_t b, int64_t head, int64_t t, int64_t count) {
   if constexpr (!QUANTIZED) return splat(1.0f);
-  if (scales.token == 1) return decoded(scales.at(b, head, t), count);
+  if (scales.token == 1) return load(scales.at(b, head, t), count);
   T lanes[LANES] = {};
   for (int lane = 0; lane < least(count, LANES); lane++) lanes[lane] = *scales.at(b, head, t + lane);
-  return decoded(lanes);
+  return load(lanes);
 }
 
 // `heads` are those of ROWS queries of one group.
@@ -110,7 +110,7 @@ void attend_span(const Problem& p, int64_t b, const int64_t* heads, int64_t s, S
   for (int r = 0; r < ROWS; r++) {
     tops[r] = splat(HIDDEN);
     for (int d = 0; d < PADDED_DEPTH; d += LANES)
-      store(queries[r] + d, decoded(p.queries.at(b, heads[r], s) + d, DEPTH - d) * (SCALE * unit(p.keys)));
+      store(queries[r] + d, load(p.queries.at(b, heads[r], s) + d, DEPTH - d) * (SCALE * unit(p.keys)));
   }
 
   for (int64_t t = keys.first; t < keys.end; t += LANES) {
@@ -122,7 +122,7 @@ void attend_span(const Problem& p, int64_t b, const int64_t* heads, int64_t s, S
     const Floats scales = token_scales(p.key_scales, b, head, t, count);
     UNROLL for (int r = 0; r < ROWS; r++) {
       Floats score = products[r] * scales;
-      if constexpr (MASKED) score = masked(score, decoded(p.mask.at(b, heads[r], s) + t, count));
+      if constexpr (MASKED) score = masked(score, load(p.mask.at(b, heads[r], s) + t, count));
       if (count < LANES) score = lane_numbers() < float(count) ? score : splat(HIDDEN);
       store(scores[r] + (t - keys.first), score);
       tops[r] = larger(score, tops[r]);

@@ -31,7 +31,7 @@ struct Queries {
     for (int lane = 0; lane < WIDE; lane++) {
       const int64_t row = first_row + least(lane, count - 1), h = group * GROUP + row % GROUP, s = row / GROUP;
       alignas(64) float query[PADDED_DEPTH];
-      for (int d = 0; d < DEPTH; d += LANES) store(query + d, decoded(p.queries.at(b, h, s) + d, DEPTH - d) * SCALE);
+      for (int d = 0; d < DEPTH; d += LANES) store(query + d, load(p.queries.at(b, h, s) + d, DEPTH - d) * SCALE);
       for (int d = 0; d < DEPTH; d++) write((float*)scaled[d] + lane, query[d]);
       masks[lane] = p.mask.at(b, h, s);
       const bool repeats = MASKED && lane && masks[lane] == masks[lane - 1];
@@ -56,7 +56,7 @@ struct Queries {
         if (MASKED && has_holes) {
           MaskValue column[LANES];
           UNROLL for (int lane = 0; lane < LANES; lane++) column[lane] = masks[v * LANES + lane][first + t];
-          scores[t][v] = masked(scores[t][v], decoded(column));
+          scores[t][v] = masked(scores[t][v], load(column));
         } else {
           scores[t][v] = (from <= float(t)) & (to > float(t)) ? scores[t][v] : splat(HIDDEN);
         }
@@ -108,7 +108,7 @@ INLINE void to_block(const Heads& heads, const Scales& scales, int64_t b, int64_
   for (int t = 0; t < length; t++) {
     const float scale = QUANTIZED ? scalar(scales.at(b, group, first + t)) * unit(heads) : 1.0f;
     const auto* head = heads.at(b, group, first + t);
-    UNROLL for (int d = 0; d < PADDED; d += LANES) store(block[t] + d, decoded(head + d, USED - d) * scale);
+    UNROLL for (int d = 0; d < PADDED; d += LANES) store(block[t] + d, load(head + d, USED - d) * scale);
   }
   memset(block + length, 0, -length % unsigned(TALL) * sizeof *block);
 }

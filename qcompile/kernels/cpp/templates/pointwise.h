@@ -4,7 +4,9 @@ INLINE Floats load(const float* from) { return read<Floats>(from); }
 INLINE Floats load(const BFloat16* from) { return (Floats)(widen(read<Halves>(from)) << 16); }
 INLINE Floats load(const Float16* from) { return from_float16(read<Halves>(from)); }
 // Moved into an fp16, an e4m3 value is 256 times too small, which its scale has to make up for.
-INLINE Floats load_float8_over_256(const void* from) { return from_float16(load_signed_bytes(from) << 7 & 0xBF80); }
+INLINE Floats load(const Float8* from) { return from_float16(load_signed_bytes(from) << 7 & 0xBF80); }
+INLINE Floats load(const int8_t* from) { return to_floats(load_signed_codes(from)); }
+INLINE Floats load(const bool* from) { return to_floats(load_bytes(from)); }
 
 INLINE void store(float* to, Floats values) { write(to, values); }
 INLINE void store(Float16* to, Floats values) { write(to, to_float16(values)); }

@@ -3,37 +3,24 @@
 constexpr float HIDDEN = -__builtin_inff();
 constexpr int PADDED_DEPTH = (DEPTH + 31) / 32 * 32, PADDED_VALUE_DEPTH = (VALUE_DEPTH + 31) / 32 * 32;
 
-INLINE Floats decoded(const int8_t* from) { return to_floats(load_signed_codes(from)); }
-INLINE Floats decoded(const Float8* from) { return load_float8_over_256(from); }
-INLINE Floats decoded(const bool* from) { return to_floats(load_bytes(from)); }
-template <class T> INLINE Floats decoded(const T* from) { return load(from); }
-
-// No byte past `count` values is touched, and the missing lanes read as zero.
-template <class T> INLINE Floats decoded(const T* from, int64_t count) {
-  if (__builtin_expect(count >= LANES, 1)) return decoded(from);
-  T lanes[LANES] = {};
-  copy_few(lanes, from, count);
-  return decoded(lanes);
-}
-
 struct Pair { Floats halves[2]; };
 
-template <class T> INLINE Pair decoded_pair(const T* from, int64_t count) {
+template <class T> INLINE Pair load_pair(const T* from, int64_t count) {
 #ifdef X86
-  // As `load_float8_over_256`, with the moving done for both at once.
+  // As `load`, with the moving done for both at once.
   if constexpr (std::is_same_v<T, Float8>) if (count >= 2 * LANES) {
     Shorts moved = load_signed_byte_pairs(from) << 7 & 0xBF80;
     asm volatile("" : "+m"(moved));  // through memory, taking the upper half costs no vector unit
     return {from_float16(read<Halves>(&moved)), from_float16(read<Halves>((const char*)&moved + sizeof(Halves)))};
   }
 #endif
-  return {decoded(from, count), decoded(from + LANES, count - LANES)};
+  return {load(from, count), load(from + LANES, count - LANES)};
 }
 
-// What `decoded` leaves out of a head.
+// What `load` leaves out of a head.
 template <class T> INLINE constexpr float unit(const Strided<const T>&) { return std::is_same_v<T, Float8> ? 256 : 1; }
 
-template <class T> INLINE float scalar(const T* from) { return decoded(from, 1)[0]; }
+template <class T> INLINE float scalar(const T* from) { return load(from, 1)[0]; }
 INLINE float scalar(const BFloat16* from) {
   const uint32_t bits = uint32_t(from->bits) << 16;
   return read<float>(&bits);

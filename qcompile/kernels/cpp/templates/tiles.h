@@ -155,7 +155,7 @@ __attribute__((noinline)) void multiply(const uint8_t* strip, const Band& band, 
     const int length = least(BLOCK, padded_k - k);
     ahead.start_block(strip);
     if (tiled_rows) {
-      Lookahead shared = ahead;
+      Lookahead shared = ahead;  // Here and in `many_rows`, only a copy whose address nobody has stays in registers.
       many_rows({weights, inputs, length, k == 0, k + length == padded_k ? &finish : nullptr}, shared, tiled_rows, width, sums);
       ahead = shared;
     }

@@ -5,6 +5,7 @@ typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Shorts __attribute__((vector_size(4 * LANES)));  // two to a lane
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 
+struct Float8 { uint8_t bits; };
 struct BFloat16 { uint16_t bits; };
 struct Float16 { uint16_t bits; };
 

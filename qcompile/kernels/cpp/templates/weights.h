@@ -90,7 +90,7 @@ struct PackedWeights {
   INLINE Ints decoded(int chunk, unsigned step, int v) const {
     const uint8_t* row = codes + chunk * CHUNK * ROW_BYTES + first * LANES * PACKED_DEPTH;
     const uint8_t* from = row + (size_t(step / PLANES) * STRIP + v * LANES) * PACKED_DEPTH;
-    if constexpr (FP8_WEIGHTS) return (Ints)load_float8_over_256(from);
+    if constexpr (FP8_WEIGHTS) return (Ints)load((const Float8*)from);  // over 256
     Ints values = Dot::codes(from);
     if constexpr (PLANES == 2) values = values >> 4 * (step % 2) & 0x0F0F0F0F;
     if constexpr (!NESTED || Dot::RUNS) return Dot::operand(values);
