@@ -1,6 +1,6 @@
 """How much of many architectures runs on qcompile's kernels with default options, how well and how fast.
 
-    python -m benchmarks.coverage [--only llama ViT-base] [--no-timing]
+    python -m benchmarks.coverage [--only llama ViT-base] [--no-timing] [--device cuda]
 
 The share is of the bytes of those parameters that an eager call multiplies by, as ATen sees it. That takes in
 convolutions whose patches do not overlap. The error is the first result's distance from eager float's,
@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import qcompile
 from benchmarks import timing
@@ -71,15 +71,15 @@ def first_result(outputs: Any) -> Tensor:
 
 
 @torch.no_grad()
-def measure(architecture: Architecture, is_timed: bool) -> dict[str, Any]:
+def measure(architecture: Architecture, is_timed: bool, device: str) -> dict[str, Any]:
     torch.manual_seed(0)
     torch.compiler.reset()
-    model, errors, speeds = architecture.build().eval(), [], {}
+    model, errors, speeds = architecture.build().eval().to(device), [], {}
     multiplied = Multiplied(model)
     ours = torch.compile(model, backend="qcompile", dynamic=False)
     stock = torch.compile(copy.deepcopy(model), dynamic=False)
     for size in ("small", "large") if is_timed else ("small",):
-        inputs = architecture.inputs(model, size == "large")
+        inputs = tree_map_only(Tensor, lambda x: x.to(device), architecture.inputs(model, size == "large"))
         with multiplied:
             expected = first_result(model(**inputs))
         errors.append(float((first_result(ours(**inputs)) - expected).norm() / expected.norm()))
@@ -105,8 +105,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", nargs="+", choices=architectures, default=list(architectures))
     parser.add_argument("--no-timing", action="store_true", help="only the share and the small input's error")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="a GPU is not timed")
     parser.add_argument("--out", type=Path, default=Path("build"))
     arguments = parser.parse_args()
+    is_timed = arguments.device == "cpu" and not arguments.no_timing
     arguments.out.mkdir(parents=True, exist_ok=True)
 
     results: dict[str, Any] = {"machine": timing.machine()}
@@ -114,7 +116,7 @@ def main() -> None:
     print("|---|--:|--:|--:|--:|---|")
     for name in arguments.only:
         try:
-            row = results[name] = measure(architectures[name], not arguments.no_timing)
+            row = results[name] = measure(architectures[name], is_timed, arguments.device)
         except Exception:
             traceback.print_exc()
             print(f"| {name} | failed | | | | |", flush=True)

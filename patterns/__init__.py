@@ -4,7 +4,7 @@ from qcompile.patterns.attention import Attention, match_attention
 from qcompile.patterns.chain import Chain, Region, longest_chain
 from qcompile.patterns.gated import gated_pair
 from qcompile.patterns.linear import match_lookup, match_product
-from qcompile.patterns.norm import norm_before
+from qcompile.patterns.norm import Norm, norm_before
 
 CHAINS = (gated_pair, longest_chain)
 """Ways to capture the work that follows a product, most specific first."""
@@ -13,6 +13,7 @@ __all__ = [
     "CHAINS",
     "Attention",
     "Chain",
+    "Norm",
     "Region",
     "match_attention",
     "match_lookup",

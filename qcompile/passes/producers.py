@@ -14,8 +14,11 @@ from qcompile import epilogue, ir, numerics
 from qcompile.gemm import WIDEST_NORM, GemmSpec, Operand, qlinear, spec_for
 from qcompile.kernels.target import Target
 from qcompile.passes.fuse import flattened
-from qcompile.patterns import norm_before
+from qcompile.patterns import Norm, norm_before
 from qcompile.patterns.activations import POINTWISE
+
+_LEFT_TO_INDUCTOR = {*POINTWISE, "layer_norm", "rms_norm"}
+"""Ops whose kernel can apply column scales too. After others ours does, and lets the GEMM start early."""
 
 
 def fuse_producers(graph: Graph, target_for: Callable[[torch.device], Target]) -> None:
@@ -50,16 +53,23 @@ def _fuse_producer(node: Any, is_gpu: bool, is_private: Callable[[Node, Sequence
     is_product = made.target is operator.getitem and cast(Node, made.args[0]).target is qlinear
     is_sole_product = is_ours and is_product and len(_spec(made.args[0]).outputs) == 1
 
-    if is_gpu and not spec.scheme.inputs:
-        needs_scaling = spec.scheme.weights.column_scaled and spec.input_dtype != torch.float32
-        if needs_scaling and is_sole_product:
+    # A weight-only GPU kernel multiplies in its input's dtype, which taking the norm along must not change.
+    keeps_dtype = is_gpu and not spec.scheme.inputs
+
+    norm = None
+    if is_ours and not is_product and spec.k <= WIDEST_NORM:
+        norm = norm_before(made, lambda step, ops: step is made or is_private(step, ops))
+    if norm and not (keeps_dtype and ir.value(norm.source).dtype != spec.input_dtype):
+        _absorb_norm(norm, node)
+        return [*views, *norm.ops]
+    if is_gpu and spec.scheme.inputs:
+        return views if is_sole_product and _feed(made, node) else []
+    if is_gpu and spec.scheme.weights.column_scaled and spec.input_dtype != torch.float32:
+        if is_sole_product:
             _scale_in_epilogue(made, node, spec.input_dtype)
-        elif needs_scaling:
+        elif ir.op_name(made) in _LEFT_TO_INDUCTOR:
             _scale_in_graph(node)
-        return []
-    if is_product:
-        return views if is_gpu and is_sole_product and _feed(made, node) else []
-    return _absorb_norm(made, node, views, is_private) if is_ours and spec.k <= WIDEST_NORM else []
+    return []
 
 
 def _spec(node: Any) -> GemmSpec:
@@ -140,12 +150,7 @@ def _scale_in_graph(node: Node) -> None:
     _change(node, is_prescaled=True)
 
 
-def _absorb_norm(
-    result: Node, node: Node, views: list[Node], is_private: Callable[[Node, Sequence[Node]], bool]
-) -> list[Node]:
-    norm = norm_before(result, lambda step, ops: step is result or is_private(step, ops))
-    if norm is None:
-        return []
+def _absorb_norm(norm: Norm, node: Node) -> None:
     _, weights, operands, key = cast(Any, node.args)
     spec = spec_for(key)
     spec = replace(
@@ -157,4 +162,3 @@ def _absorb_norm(
     with node.graph.inserting_before(node):
         vectors = [flattened(node.graph, vector, 1) for vector in norm.vectors]
         node.args = flattened(node.graph, norm.source, 2), weights, [*operands, *vectors], spec.key
-    return [*views, *norm.ops]

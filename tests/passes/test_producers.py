@@ -123,6 +123,23 @@ def test_scales_that_come_with_the_weights_go_to_the_producer(options, fed, pres
     assert_nearly(compiled(model, **options)(x), results["fuse"])
 
 
+@pytest.mark.parametrize(
+    ("function", "is_prescaled"),
+    [
+        pytest.param(read_twice, True, id="a norm that is read twice"),
+        pytest.param(
+            lambda m, x: m.a(F.rms_norm(x.float().cumsum(0), (WIDTH,)).bfloat16()), True, id="a norm of fp32"
+        ),
+        pytest.param(lambda m, x: m.a(x.cumsum(0)), False, id="no pointwise op"),
+    ],
+)
+def test_column_scales_join_a_kernel_of_inductor_only_if_it_has_one(function, is_prescaled):
+    model, x = Layers(function).bfloat16(), torch.randn(2, 3, WIDTH).bfloat16()
+    _, graph = stages(model, x, options={**OPTIONS, "weights": "int4"})
+    (spec,) = (spec_for(node.args[3]) for node in graph.nodes if node.target is qlinear)
+    assert (spec.norm, spec.input_dtype, spec.is_prescaled) == (None, torch.bfloat16, is_prescaled)
+
+
 def test_a_scale_for_each_row_is_not_fed():
     options = {**OPTIONS, "weights": "fp8"}
     _, graph = stages(Layers(CASES["mlp"][0]), torch.randn(2, WIDTH), options=options)
@@ -130,17 +147,26 @@ def test_a_scale_for_each_row_is_not_fed():
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("weights", "dtype"), [("int8", torch.bfloat16), ("fp8", torch.float32)], ids=str)
-def test_kernels_with_norms_of_ragged_rows(weights, dtype, device):
-    model = torch.nn.Sequential(torch.nn.LayerNorm(300), torch.nn.Linear(300, 260)).to(device, dtype)
+@pytest.mark.parametrize(
+    ("options", "width", "dtype", "step"),
+    [
+        ({}, 260, torch.bfloat16, "quantize"),
+        ({"weights": "fp8"}, 260, torch.float32, "quantize"),
+        ({"mode": "weight_only"}, 260, torch.float16, "expand"),
+        pytest.param({}, 2400, torch.float32, "expand", id="head"),
+    ],
+    ids=str,
+)
+def test_kernels_with_norms_of_ragged_rows(options, width, dtype, step, device):
+    model = torch.nn.Sequential(torch.nn.LayerNorm(300), torch.nn.Linear(300, width)).to(device, dtype)
     torch.nn.init.normal_(model[0].bias)
-    options = {"weights": weights, **(OPTIONS if device == "cpu" else {})}
+    options = {**options, **(OPTIONS if device == "cpu" else {})}
     x = torch.randn(5, 300, dtype=dtype, device=device) + 3
     expected = stages(model, x, options=options)[0]["quantize"]
     assert_nearly(compiled(model, **options)(x), expected)
     (layer,) = qcompile.report(model).layers
     assert "norm" in layer.fused
-    assert layer.kernels[0] == "normalize_and_quantize_input"
+    assert layer.kernels[0] == f"normalize_and_{step}_input"
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -71,9 +71,9 @@ class Arithmetic:
 
     @property
     def prepares_input(self) -> bool:
-        """Whether the main loop reads the input quantized, scaled, split into terms, or in aligned rows."""
+        """Whether the main loop reads the input normalized, scaled, quantized, split, or in aligned rows."""
         is_converted = self.operand_dtype != self.spec.input_dtype or self.terms > 1
-        return is_converted or self.scales_columns or self.spec.k % 16 != 0
+        return is_converted or self.spec.norm is not None or self.scales_columns or self.spec.k % 16 != 0
 
     @property
     def scales_weights(self) -> bool:

@@ -70,8 +70,11 @@ class TritonAttention:
                 block=self.block,
                 rows=_ROWS,
                 most_splits=_MOST_SPLITS,
+                starts_early=self.gpu.overlaps_launches,
             )
-            return Kernel(name, source, tuple(tensors), (), Grid(1, 1), 4, 2, False, sizes)
+            return Kernel(
+                name, source, tuple(tensors), (), Grid(1, 1), 4, 2, self.gpu.overlaps_launches, sizes
+            )
 
         sizes = "H", "S", "splits"
         return (
