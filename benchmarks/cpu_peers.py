@@ -32,6 +32,13 @@ class Layer(nn.Module):
         return nn.functional.linear(x, self.weight)
 
 
+class Together(nn.ModuleList):
+    """Layers in one graph, as in a model. Each has its own input, so none shares another's quantization."""
+
+    def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return [layer(x) for layer, x in zip(self, inputs, strict=True)]
+
+
 class Contender(NamedTuple):
     bits: int
     build: Callable[[Sequence[Layer]], Runner]
@@ -43,17 +50,28 @@ def _each(functions: Sequence[Callable[[Any], Tensor]], convert: Callable[[Tenso
     return lambda x: partial(lambda x: [function(x) for function in functions], convert(x))
 
 
-def ours(layers: Sequence[Layer], dtype: torch.dtype = torch.bfloat16, **options: Any) -> Runner:
-    layers = [Layer(layer.weight.to(dtype)) for layer in layers]
-    # A rule by name keeps the safeguards for small layers and heads from changing the scheme.
-    compiled = [
-        torch.compile(layer, backend="qcompile", options={"rules": {"weight": options}}) for layer in layers
-    ]
+def _compiled(models: Sequence[Together], dtype: torch.dtype, **how: Any) -> Runner:
+    functions = [torch.compile(model, **how) for model in models]
 
     def bind(x: Tensor) -> Bound:
-        call = _each(compiled, lambda x: x.to(dtype))(x)
-        call()
-        if not all(qcompile.report(layer).layers[0].kernels for layer in layers):
+        inputs = [[x.to(dtype, copy=True) for _ in model] for model in models]
+        return lambda: [y for function, xs in zip(functions, inputs, strict=True) for y in function(xs)]
+
+    return bind
+
+
+def ours(
+    layers: Sequence[Layer], dtype: torch.dtype = torch.bfloat16, apart: bool = False, **options: Any
+) -> Runner:
+    layers = [Layer(layer.weight.to(dtype)) for layer in layers]
+    models = [Together([layer]) for layer in layers] if apart else [Together(layers)]
+    # A rule by name keeps the safeguards for small layers and heads from changing the scheme.
+    rules = {str(index): options for index in range(len(models[0]))}
+    runner = _compiled(models, dtype, backend="qcompile", options={"rules": rules})
+
+    def bind(x: Tensor) -> Bound:
+        (call := runner(x))()
+        if not all(layer.kernels for model in models for layer in qcompile.report(model).layers):
             raise AssertionError("no qcompile kernel ran")
         return call
 
@@ -61,7 +79,7 @@ def ours(layers: Sequence[Layer], dtype: torch.dtype = torch.bfloat16, **options
 
 
 def inductor(layers: Sequence[Layer], dtype: torch.dtype) -> Runner:
-    return _each([torch.compile(Layer(layer.weight.to(dtype))) for layer in layers], lambda x: x.to(dtype))
+    return _compiled([Together(Layer(layer.weight.to(dtype)) for layer in layers)], dtype)
 
 
 def _signed(layer: Layer) -> tuple[Tensor, Tensor]:
@@ -89,15 +107,19 @@ def onednn_qlinear(layers: Sequence[Layer]) -> Runner:
     return _each([one(layer) for layer in layers], convert)
 
 
+class IntMm(nn.Module):
+    def __init__(self, layer: Layer) -> None:
+        super().__init__()
+        self.codes, self.scale = map(nn.Buffer, _signed(layer))
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = quantize_input(x, InputFormat("int8"))
+        return (torch._int_mm(rows.codes, self.codes.T) * rows.scale * self.scale).bfloat16()
+
+
 def int_mm(layers: Sequence[Layer]) -> Runner:
     """Compiled together with its input quantization and rescaling."""
-
-    @torch.compile
-    def product(codes: Tensor, scale: Tensor, x: Tensor) -> Tensor:
-        rows = quantize_input(x, InputFormat("int8"))
-        return (torch._int_mm(rows.codes, codes.T) * rows.scale * scale).bfloat16()
-
-    return _each([partial(product, *_signed(layer)) for layer in layers], Tensor.bfloat16)
+    return _compiled([Together(map(IntMm, layers))], torch.bfloat16)
 
 
 def int8pack_mm(layers: Sequence[Layer]) -> Runner:
@@ -191,6 +213,7 @@ def openvino(layers: Sequence[Layer], format: WeightFormat) -> Runner:
 
 CONTENDERS = {
     "qcompile int4": Contender(4, partial(ours, weights="int4")),
+    "qcompile int4, a call each": Contender(4, partial(ours, apart=True, weights="int4")),
     "qcompile int4 g128": Contender(4, partial(ours, weights="int4", group_size=128, algorithm="rtn")),
     "qcompile int8": Contender(8, partial(ours, weights="int8")),
     "qcompile int8, fp32 layer": Contender(8, partial(ours, dtype=torch.float32, weights="int8")),

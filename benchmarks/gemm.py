@@ -29,8 +29,8 @@ SHAPES = {
 }
 ROTATED_WEIGHTS, MOST_COPIES, LARGEST_ROTATED_M = 200_000_000, 64, 64
 """Even as int4, that many weights are 100 MB. Above that M, arithmetic hides where they come from."""
-MOST_ERROR = {4: 0.13, 8: 0.04, 16: 0.01, 32: 1e-4}
-"""Relative to the exact product, by the bits of a weight: a little above what rounding alone costs."""
+ERRORS = {4: (0.04, 0.13), 8: (0.005, 0.04), 16: (0, 0.01), 32: (0, 1e-4)}
+"""Relative to the exact product, by the bits of a weight. A smaller one means that a finer scheme ran."""
 INT4_FORMATS = "qcompile int4", "qcompile int4 g128"
 """The default and the plainest, whose times are also compared turn by turn."""
 
@@ -39,7 +39,7 @@ def measure(n: int, k: int, rows: list[int], names: list[str], rounds: int) -> l
     weight = (torch.randn(n, k) / k**0.5).bfloat16()
     names = [name for name in names if n % CONTENDERS[name].multiple == 0 == k % CONTENDERS[name].multiple]
     many = min(MOST_COPIES, -(-ROTATED_WEIGHTS // (n * k)))
-    few = max(1, many // 16)
+    few = max(1, many // 4)
     results = []
     torch.compiler.reset()
     for copies, counts in (
@@ -55,8 +55,8 @@ def measure(n: int, k: int, rows: list[int], names: list[str], rounds: int) -> l
             calls = {name: runner(x) for name, runner in runners.items()}
             for name, call in calls.items():
                 error = float((torch.as_tensor(call()[-1]).float() - exact).norm() / exact.norm())
-                # Too small an error would mean that a quantized contender ran in float.
-                if not 0.005 * (CONTENDERS[name].bits <= 8) <= error <= MOST_ERROR[CONTENDERS[name].bits]:
+                least, most = ERRORS[CONTENDERS[name].bits]
+                if not least <= error <= most:
                     raise AssertionError(f"{name} is off by {error:.4f} at M={m}, N={n}, K={k}")
             limits = timing.limits()
             times = timing.interleaved_times(calls | {name: limits[name].call for name in limits}, rounds)
