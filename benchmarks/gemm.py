@@ -11,6 +11,7 @@ import json
 import operator
 import random
 import statistics
+import time
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,8 @@ ROTATED_WEIGHTS, MOST_COPIES, LARGEST_ROTATED_M = 200_000_000, 64, 64
 """Even as int4, that many weights are 100 MB. Above that M, arithmetic hides where they come from."""
 ERRORS = {4: (0.04, 0.13), 8: (0.005, 0.04), 16: (0, 0.01), 32: (0, 1e-4)}
 """Relative to the exact product, by the bits of a weight. A smaller one means that a finer scheme ran."""
+WARM_CALLS, WARM_SECONDS = 20, 0.3
+"""Whichever ends first. Runtimes settle over their first calls, as ours does with its replays."""
 INT4_FORMATS = "qcompile int4", "qcompile int4 g128"
 """The default and the plainest, whose times are also compared turn by turn."""
 
@@ -58,6 +61,10 @@ def measure(n: int, k: int, rows: list[int], names: list[str], rounds: int) -> l
                 least, most = ERRORS[CONTENDERS[name].bits]
                 if not least <= error <= most:
                     raise AssertionError(f"{name} is off by {error:.4f} at M={m}, N={n}, K={k}")
+                deadline = time.perf_counter() + WARM_SECONDS
+                for _ in range(WARM_CALLS):
+                    if time.perf_counter() < deadline:
+                        call()
             limits = timing.limits()
             times = timing.interleaved_times(calls | {name: limits[name].call for name in limits}, rounds)
             us = {name: 1e6 * statistics.median(times[name]) / copies for name in calls}
