@@ -40,7 +40,7 @@ def neighbours(tile: Tile) -> Iterator[Tile]:
         "warps": (4, 8),
         "stages": (tile.stages - 1, tile.stages + 1, tile.stages + 2),
         "splits": (tile.splits // 2, tile.splits - 1, tile.splits + 1, 2 * tile.splits),
-        "unroll": (1, 2),
+        "unroll": (1, 2, 4),
         "halves": (1, 2),
         "weights_left": (True, False),
         "tma": (0, 1, 2),
@@ -60,16 +60,18 @@ def neighbours(tile: Tile) -> Iterator[Tile]:
         yield tile._replace(block_n=n, warps=8, halves=2)
         yield tile._replace(block_m=m, block_n=int(tile.block_n / factor))
         yield tile._replace(block_n=n, folds=int(tile.folds / factor), splits=1, tma=0)
+        yield tile._replace(block_m=m, folds=int(tile.folds / factor), splits=1, tma=0)
 
 
 def is_worth_compiling(arithmetic: Arithmetic, most_rows: int | None, tile: Tile) -> bool:
     """Whether the templates take the tile, and it has a chance to fit."""
-    if min(tile.splits, tile.folds) < 1 or tile.warps not in (4, 8) or tile.halves > tile.block_n // 32:
+    if min(tile.splits, tile.folds) < 1 or tile.warps not in (4, 8) or tile.block_n < 64 * (tile.halves - 1):
         return False
     dot_n = tile.block_n * tile.folds // tile.halves
     dot_m = tile.block_m * tile.folds * arithmetic.terms
     return (
-        16 <= tile.block_m <= (most_rows or 256)
+        min(most_rows or 16, 16) <= tile.block_m <= max(most_rows or 256, 16)
+        and tile.block_m * tile.folds >= 16
         and 16 <= tile.block_n <= 256
         and dot_m <= 256
         and (dot_n if tile.weights_left else dot_m) >= (16 * tile.warps if arithmetic.layout.in_words else 64)

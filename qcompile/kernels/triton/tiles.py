@@ -12,7 +12,7 @@ from qcompile.kernels.triton.arithmetic import Arithmetic
 from qcompile.kernels.triton.devices import Gpu
 from qcompile.kernels.triton.layout import BLOCK_K, ceil_div
 
-ROW_LIMITS = (16, 32, 64, 128, 256, 512, 1024, None)
+ROW_LIMITS = (2, 16, 32, 64, 128, 256, 512, 1024, None)
 """The largest M of each family. The last has no limit."""
 
 TYPICAL_LARGE_M = 2048
@@ -71,14 +71,16 @@ _HOPPER_UNPACKING = [
     Tile(16, 64, 4, 6, prefetch=2),
 ]
 _HOPPER_BYTES = [
-    Tile(128, 128, 8, 3, halves=2, weights_left=False, tma=1),
-    Tile(64, 128, 4, 4, weights_left=False, tma=1),
+    Tile(128, 256, 8, 4, weights_left=False, tma=2),
+    Tile(128, 128, 8, 3, halves=2, weights_left=False, tma=2),
+    Tile(64, 128, 4, 4, weights_left=False, tma=2),
     Tile(64, 64, 4, 5, weights_left=False, prefetch=2),
     Tile(32, 128, 4, 4, prefetch=2),
     Tile(32, 64, 4, 6, prefetch=2),
     Tile(16, 128, 4, 4, prefetch=2),
     Tile(16, 64, 4, 6, prefetch=2),
 ]
+_HOPPER_FOLDED = Tile(4, 16, 4, 4, folds=4, prefetch=8)
 _OTHER_GPUS = [
     Tile(block_m, block_n, warps, 4)
     for block_m in (128, 64, 32, 16)
@@ -108,6 +110,11 @@ def tile_for(arithmetic: Arithmetic, most_rows: int | None) -> Tile:
 def by_rule(arithmetic: Arithmetic, most_rows: int | None) -> Tile:
     """The largest tile that leaves work for every multiprocessor, or else the one that leaves most."""
     rows, multiprocessors = most_rows or TYPICAL_LARGE_M, arithmetic.gpu.multiprocessors
+    if rows < 16:
+        # Folding K fills the GPU as splitting it does, and leaves no partial sums for a second kernel to add.
+        tile = by_rule(arithmetic, 16)
+        can_fold = arithmetic.gpu.has_wgmma and arithmetic.layout.blocks % _HOPPER_FOLDED.folds == 0
+        return _HOPPER_FOLDED if can_fold and tile.splits > 1 else tile
 
     def programs(tile: Tile) -> int:
         return sum(column_tiles(arithmetic, tile)) * ceil_div(rows, tile.block_m) * tile.splits

@@ -24,6 +24,14 @@ def test_small_m_fills_the_gpu(scheme, n, k):
     assert n // tile.block_n * tile.splits >= 0.9 * H100.multiprocessors
 
 
+@pytest.mark.parametrize("scheme", [W4A16, W8A8], ids=str)
+def test_two_rows_of_a_narrow_layer_need_no_reduction(scheme):
+    spec = cases.plain(scheme, 80, 1024, torch.bfloat16)
+    folded, split = (tiles.by_rule(Arithmetic(spec, H100), rows) for rows in (2, 16))
+    assert folded.splits == 1 < split.splits
+    check(spec, 2)
+
+
 def test_only_small_m_splits_and_no_split_is_idle():
     for blocks in range(1, 130):
         families = tiles.families(arithmetic(256, 128 * blocks))
@@ -44,7 +52,7 @@ def test_a_tuned_table_overrides_the_rules_where_it_has_an_entry(tmp_path, monke
         search.times[tile] = 1 + sum(a != b for a, b in zip(tile, winner, strict=True))
     tune.record(path, [search])
     monkeypatch.setattr(tiles, "table_path", lambda gpu: path)
-    assert tiles.families(layer) == [Family(16, winner), *by_rule[0][1:]]
+    assert tiles.families(layer) == [by_rule[0][0], Family(16, winner), *by_rule[0][2:]]
     assert tiles.families(other) == by_rule[1]
 
 
