@@ -64,10 +64,11 @@ class KVCache(Cache):
         return sum(buffer.nbytes for layer in self.layers for buffer in getattr(layer, "buffers", ()))
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
-        # `generate` asks this before each call. Growing here keeps the growth out of the compiled graphs.
+        # `generate` asks this before each call, which keeps these changes out of the compiled graphs.
         if not torch.compiler.is_compiling():
             for layer in self.layers:
                 if isinstance(layer, _Layer):
+                    layer.take_ownership()
                     layer.reserve(query_length)
         return super().get_mask_sizes(query_length, layer_idx)
 
@@ -86,6 +87,7 @@ class _Layer(CacheLayerMixin):
         """How many tokens there have been, and how many of the first have left a sliding window."""
         self.position = torch.tensor(0)
         """`seen` again, for graphs to read. A CUDA graph would have to be recorded for each number."""
+        self.is_from_a_graph = False
 
     keys = property(lambda self: self._held(0))  # type: ignore[assignment]
     values = property(lambda self: self._held(1))  # type: ignore[assignment]
@@ -100,7 +102,7 @@ class _Layer(CacheLayerMixin):
             raise ValueError("This GPU has no fp8 units (they come with sm_89); use an 'int8' cache instead.")
         room, _ = self.get_mask_sizes(key_states.shape[2])
         empty = self._encoded(key_states[:, :, :0], value_states[:, :, :0])
-        self.position = self.position.to(self.device)
+        self.position = key_states.new_zeros((), dtype=torch.int64)
         self._replace([part.new_zeros((*part.shape[:2], room, part.shape[3])) for part in empty])
         self.is_initialized = True
 
@@ -150,6 +152,11 @@ class _Layer(CacheLayerMixin):
             ]
             self._replace([torch.nn.functional.pad(part, (0, 0, 0, room - part.shape[2])) for part in kept])
             self.dropped = dropped
+
+    def take_ownership(self) -> None:
+        """What a CUDA graph has allocated is overwritten when the next one runs."""
+        if self.is_from_a_graph and self.position.is_cuda:
+            self._change(Tensor.clone)
 
     def get_seq_length(self) -> Any:
         return self.position if self.is_initialized and torch.compiler.is_compiling() else self.seen
@@ -206,8 +213,9 @@ class _Layer(CacheLayerMixin):
         self._replace(list(map(change, self.buffers)))
 
     def _replace(self, buffers: list[Tensor]) -> None:
-        self.buffers = buffers
-        if not torch.compiler.is_compiling():
+        self.buffers, self.is_from_a_graph = buffers, torch.compiler.is_compiling()
+        if not self.is_from_a_graph:
+            self.position = self.position.clone()
             for tensor in (*buffers, self.position):
                 torch._dynamo.mark_static_address(tensor, guard=False)
 
