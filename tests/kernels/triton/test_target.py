@@ -1,5 +1,6 @@
 """The target as the compiler uses it, under emulation."""
 
+import inspect
 import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -90,7 +91,8 @@ def test_int4_in_groups_of_64_takes_four_and_a_half_bits():
 def test_interpreting_leaves_triton_as_it_was():
     def state():
         owners = tl, tl.core, tl.math, tl.standard, tl.tensor, tl.dtype, triton.JITFunction
-        return [dict(vars(owner)) for owner in owners]
+        # Python gives a class its annotations when they are first read.
+        return [dict(inspect.getmembers_static(owner), __annotations__=None) for owner in owners]
 
     before = state()
     check(cases.everything_fused(W8A8, 8, 32), 1)
