@@ -15,7 +15,7 @@ import sys
 import time
 from collections.abc import Callable
 from functools import cached_property, partial
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -187,6 +187,13 @@ class Bench:
         self.check(name, step(next(tokens)), expected)
         for _ in range(WARM_STEPS * name.startswith("qcompile")):
             step(next(tokens))
+
+        def queued() -> None:
+            for token in islice(tokens, STEPS):
+                step(token)
+
+        if self.device.type == "cuda":  # Python goes on to the next step while the GPU runs this one.
+            return lambda: self.timed(queued) / STEPS
         return lambda: statistics.median(self.timed(partial(step, next(tokens))) for _ in range(STEPS))
 
     def rates(self, tokens: int, turns: dict[str, Turn]) -> dict[str, float]:
