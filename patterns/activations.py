@@ -5,14 +5,14 @@ Activations that a model spells out, such as the tanh form of GELU in transforme
 
 from collections.abc import Callable
 from functools import partial, reduce
-from typing import Any, TypeAlias
+from typing import Any
 
 import sympy
 import torch
 
 from qcompile.epilogue import call
 
-Value: TypeAlias = sympy.Expr | float
+type Value = sympy.Expr | float
 
 
 def _scaled(name: str, input: Value, other: Value, *, alpha: float = 1) -> sympy.Expr:

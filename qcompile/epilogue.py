@@ -6,14 +6,12 @@ Its leaves are constants, `product(i)` and `operand(i)`. Every value is fp32; on
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import sympy
 import torch
 from torch import Tensor
 from torch.nn import functional
-
-T = TypeVar("T")
 
 
 class Op(NamedTuple):
@@ -98,7 +96,7 @@ def call(name: str, *arguments: sympy.Expr | float) -> sympy.Expr:
     )
 
 
-def fold(
+def fold[T](
     expression: sympy.Expr,
     leaves: Mapping[sympy.Expr, T],
     constant: Callable[[float], T],

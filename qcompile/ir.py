@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import accumulate
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,8 +18,6 @@ from qcompile.gemm import GemmSpec
 from qcompile.kernels.target import Target
 from qcompile.reading import Reading
 from qcompile.schemes import Recipe
-
-T = TypeVar("T")
 
 
 class Product(NamedTuple):
@@ -146,7 +144,7 @@ def _function_name(target: Any) -> str:
     return getattr(target, "__name__", "") if package in ("torch", "_operator", "builtins", "math") else ""
 
 
-def apply(table: Mapping[str, Callable[..., T]], node: Node, *args: Any, **kwargs: Any) -> T | None:
+def apply[T](table: Mapping[str, Callable[..., T]], node: Node, *args: Any, **kwargs: Any) -> T | None:
     """Calls the table's row for the node. A row declines arguments that its signature does not take."""
     row = table.get(op_name(node))
     if row is None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn.functional import pad
@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 EXPERT_ROWS = 64
 """Each expert's rows are padded to a multiple of this, so that all start at a kernel's tile."""
 
-Strided: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], int]
+type Strided = tuple[tuple[int, ...], tuple[int, ...], int]
 """Sizes, strides and an offset."""
 
 
@@ -27,7 +27,7 @@ class Part(NamedTuple):
         return self.views[-1][0]
 
 
-Reading: TypeAlias = bool | Part
+type Reading = bool | Part
 """False for a parameter that is [N, K] as it stands, and True for one that is [K, N]."""
 
 

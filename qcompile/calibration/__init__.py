@@ -5,7 +5,7 @@ import logging
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from rich.console import Console
@@ -22,8 +22,6 @@ from qcompile.schemes import Recipe
 from qcompile.weights import calibrations, kinds, logical, store
 from qcompile.weights.calibrations import Calibration, Codes
 from qcompile.weights.records import Record
-
-T = TypeVar("T")
 
 log = logging.getLogger("qcompile")
 
@@ -95,7 +93,7 @@ def _quantize(group: Group, options: Options) -> Iterator[tuple[logical.Member, 
             )
 
 
-def _shown(steps: Sequence[T], description: str) -> Iterable[T]:
+def _shown[T](steps: Sequence[T], description: str) -> Iterable[T]:
     log.info("%s: %d", description, len(steps))
     return track(
         steps, description, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()

@@ -179,9 +179,11 @@ class _Generator:
         template = "quantize" if inputs else "expand"
         name = f"{'normalize_and_' if norm else ''}{template}_{'output' if destination == 'fed' else 'input'}"
         context = {"source": source, "destination": destination, "given_scale": given_scale, "norm": norm}
-        context["vectors"] = [name for name in tensors if name not in (source, destination, given_scale)]
+        vectors = [name for name in tensors if name not in (source, destination, given_scale)]
         warps = min(16, max(1, block // 512))
-        return self._kernel(template, name, tensors, (), grid, warps, 1, block=block, **context)
+        return self._kernel(
+            template, name, tensors, (), grid, warps, 1, block=block, vectors=vectors, **context
+        )
 
     def tiled(self, template: str, family: Family) -> Kernel:
         """The main loop, or the reduction of its splits. Whichever comes last runs the epilogues."""
