@@ -74,7 +74,12 @@ def _compile(kernel: Kernel, gpu: Gpu, device: torch.device | None) -> Any:
     compiled = triton.compile(
         _Source(kernel.function, signature, attrs=aligned),
         target=GPUTarget("cuda", gpu.capability, 32),
-        options={"num_warps": kernel.warps, "num_stages": kernel.stages, "launch_pdl": kernel.starts_early},
+        options={
+            "num_warps": kernel.warps,
+            "num_stages": kernel.stages,
+            "launch_pdl": kernel.starts_early,
+            "enable_fp_fusion": True,  # which Triton 3.10 no longer does by default
+        },
     )
     # Triton itself checks this only when it loads the kernel.
     if compiled.metadata.shared > gpu.shared_memory:
