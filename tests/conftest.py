@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -10,6 +12,12 @@ def fresh_compiler():
     torch.manual_seed(0)
     with torch.no_grad(), torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
         yield
+
+
+def pytest_collection_finish():
+    """Spares the garbage collector from walking all that torch and transformers define, over and over."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_collection_modifyitems(items):

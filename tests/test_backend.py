@@ -356,6 +356,7 @@ print(sys.modules["qcompile"].report(model).layers[0].kernels)
 """
 
 
+@pytest.mark.slow
 def test_processes_share_one_cache_safely(tmp_path):
     def libraries():
         return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.so")}

@@ -1,4 +1,5 @@
 import copy
+import itertools
 
 import pytest
 import torch
@@ -62,9 +63,16 @@ def assert_generates_alike(model, cache, expected_from, inputs, **settings):
     assert_close(actual.logits, expected.logits, atol=1e-2 if cache.layers[0].codes else 1e-4)
 
 
-@pytest.mark.parametrize("length", [None, 200])
-@pytest.mark.parametrize("dtype", ["int8", "fp8", None])
-@pytest.mark.parametrize("make", [llama, mistral])
+COVERING = [(llama, "int8", None), (llama, None, 200), (mistral, "fp8", None), (mistral, "int8", 200)]
+
+
+@pytest.mark.parametrize(
+    ("make", "dtype", "length"),
+    [
+        pytest.param(*case, marks=[] if case in COVERING else pytest.mark.slow)
+        for case in itertools.product([llama, mistral], ["int8", "fp8", None], [None, 200])
+    ],
+)
 def test_without_the_backend_through_growth_and_sliding(make, dtype, length):
     model = make()
     cache = KVCache(model.config, dtype, length)
@@ -100,6 +108,7 @@ def test_compiled_with_no_graph_break(make, dtype, length):
     }
 
 
+@pytest.mark.slow
 def test_bare_compiled_steps_grow_it_too():
     model = mistral(window=None)
     run = torch.compile(model, backend="qcompile", options=EXACT, fullgraph=True)
@@ -133,7 +142,7 @@ def test_under_emulation_decoding_runs_the_triton_kernel():
     assert [name[:18] for name in qcompile.report(model).attention] == ["qcompile_attention"]
 
 
-@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_running_past_a_fixed_length_is_an_error_that_loses_nothing(is_compiled):
     model = mistral(window=None)
     cache, token = KVCache(model.config, max_cache_len=3), torch.tensor([[7]])

@@ -24,7 +24,7 @@ def pieces(dump):
     return [len(list(folder.glob("inductor_*.py"))) for folder in sorted(dump.iterdir())]
 
 
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("cache", ["dynamic", pytest.param("static", marks=pytest.mark.slow)])
 def test_layers_compile_once_in_every_graph_of_generate(cache, tmp_path):
     model = tiny_llama(layers=5, num_key_value_heads=2)
     settings = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False, "cache_implementation": cache}

@@ -102,9 +102,9 @@ def test_half_precision_models(isa, dtype):
     ("isa", "scheme"),
     [
         (AVX512_BF16, FP8_ONLY),
-        (AVX512_BF16, Scheme(NESTED.weights)),
+        pytest.param(AVX512_BF16, Scheme(NESTED.weights), marks=pytest.mark.slow),
         (AMX, Scheme(WeightFormat("int8"))),
-        (AMX, COVERING_SCHEMES[5]),
+        pytest.param(AMX, COVERING_SCHEMES[5], marks=pytest.mark.slow),
         (AMX, COVERING_SCHEMES[1]),
     ],
     ids=lambda value: getattr(value, "name", str(value)),
