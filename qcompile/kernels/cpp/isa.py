@@ -40,11 +40,6 @@ class Isa:
     flags: tuple[str, ...] = ()
     system_headers: tuple[str, ...] = ()
 
-    @property
-    def tile(self) -> tuple[int, int]:
-        """Rows and vectors of the large-M tile. Its sums fill three quarters of the registers."""
-        return 6, self.registers // 8
-
     def extended(self, name: str, *features: str, flags: tuple[str, ...], **changes: object) -> "Isa":
         features, flags = self.features + features, self.flags + flags
         return replace(self, name=name, features=features, flags=flags, **changes)  # type: ignore[arg-type]

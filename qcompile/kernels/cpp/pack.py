@@ -14,13 +14,13 @@ ever sums across lanes.
 from collections.abc import Sequence
 from functools import reduce
 from itertools import chain
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from qcompile.kernels.cpp.isa import BF16, FLOAT, Dot, Isa
+from qcompile.kernels.cpp.isa import BF16, FLOAT, MADD, Dot, Isa
 from qcompile.kernels.cpp.memory import empty_bytes
 from qcompile.numerics import QuantizedWeight, given_input_scale, grouped
 from qcompile.schemes import NEST, NESTED_GROUP, Scheme, WeightFormat
@@ -37,7 +37,8 @@ class Layout(NamedTuple):
     dot: Dot
     block: int
     """How far along K a tile sums before it rescales: within one header's reach and one input group."""
-    on_matrix_unit: bool
+    large_tile: Literal["amx", "winograd"] | None
+    """The header whose tile serves many rows, in place of the one in `tiles.h`."""
 
 
 def header_interval(format: WeightFormat) -> int | None:
@@ -54,7 +55,10 @@ def layout_for(scheme: Scheme, isa: Isa, input_dtype: torch.dtype = torch.float3
         dot = BF16 if isa.has_bf16 and fits_bf16 else FLOAT
     # The first limit keeps a block's decoded weights and inputs in L1, and its integer sums exact in fp32.
     limits = 256 if dot.packed_depth == 4 else 128, header_interval(weights), inputs and inputs.group_length
-    return Layout(dot, min(filter(None, limits)), isa.has_matrix_unit and dot != FLOAT)
+    block = min(filter(None, limits))
+    if isa.has_matrix_unit and dot != FLOAT:
+        return Layout(dot, block, "amx")
+    return Layout(dot, block, "winograd" if dot == MADD else None)
 
 
 def pack(weights: Sequence[QuantizedWeight], scheme: Scheme, isa: Isa) -> Tensor:

@@ -25,7 +25,8 @@ TYPES = {
 
 STACK_BYTES = 64 << 10
 
-_MATRIX_ROWS = 16
+_LARGE_TILES = {"amx": (16, 16), "winograd": (4, 16), None: (6, 12)}
+"""A tile's rows, and the fewest rows for which it pays to decode the weights first."""
 
 _TUNING = {
     "BAND": 192,  # rows that share the decoding of a block of weights
@@ -92,14 +93,14 @@ def render(spec: GemmSpec, isa: Isa) -> str:
 
 def constants(scheme: Scheme, isa: Isa, layout: Layout) -> dict[str, bool | int | float]:
     weights, inputs = scheme
-    rows, vectors = isa.tile
+    tile_rows, fewest_tiled_rows = _LARGE_TILES[layout.large_tile]
     return {
         "LANES": isa.lanes,
         "REGISTERS": isa.registers,
-        "TILE_ROWS": _MATRIX_ROWS if layout.on_matrix_unit else rows,
-        "TILE_VECTORS": vectors,
-        "FEWEST_TILED_ROWS": _MATRIX_ROWS if layout.on_matrix_unit else 2 * rows,
-        "READ_IN_PLACE": layout.dot == VNNI and weights.bits == 8 and not layout.on_matrix_unit,
+        "TILE_ROWS": tile_rows,
+        "TILE_VECTORS": isa.registers // 8,
+        "FEWEST_TILED_ROWS": fewest_tiled_rows,
+        "READ_IN_PLACE": layout.dot == VNNI and weights.bits == 8 and not layout.large_tile,
         "STRIP": STRIP,
         "CHUNK": CHUNK,
         "BLOCK": layout.block,

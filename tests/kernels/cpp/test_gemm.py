@@ -358,6 +358,8 @@ def test_the_large_tile_compiles_to_dots_on_registers(isa, weights, dot):
     loop = max(
         re.split(r"^\.L\d+:|^\tj\w+\t", function, flags=re.MULTILINE), key=lambda block: block.count(dot)
     )
-    assert loop.count(dot) >= (4 if isa is AMX else isa.tile[0] * isa.tile[1])
+    # Winograd's tile has fewer sums, to leave registers for two steps' weights.
+    sums = isa.registers // 2 if dot == "vpmaddwd" else isa.registers * 3 // 4
+    assert loop.count(dot) >= (4 if isa is AMX else sums)
     if isa not in (PORTABLE, AMX):
         assert not re.search(r"mm\d+, -?\d*\(%r[sb]p\)", loop), "the sums spill"

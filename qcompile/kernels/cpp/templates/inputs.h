@@ -6,6 +6,9 @@ struct Totals {
   // For integer dots. A nest has those of its even chunks and its odd ones, and zero for those outside the block.
   // Other formats have the block's in first place.
   int16_t code_sums[2][2];
+{% if layout.large_tile == "winograd" %}
+  int32_t own_products;  // see winograd.h
+{% endif %}
 };
 
 // BLOCK consecutive values of one row.
@@ -52,6 +55,19 @@ INLINE Floats round_input(Floats x) {
   return round_to(x, (power < 0x1p-6f ? splat(0x1p-6f) : power) * 0.125f);
 }
 
+{% if layout.large_tile == "winograd" %}
+// The dot of the first half of every four codes with the second.
+INLINE int32_t own_products(const int16_t* codes, int64_t length) {
+  typedef uint64_t Fours __attribute__((vector_size(4 * LANES)));
+  Ints sum = {};
+  for (int64_t k = 0; k < length; k += 2 * LANES) {
+    const Fours fours = read<Fours>(codes + k);
+    sum += dot_pairs((Ints)fours, (Ints)(fours >> 32));
+  }
+  return reduce<int32_t>(sum, [](auto a, auto b) { return a + b; });
+}
+
+{% endif %}
 // Values that share a scale, from `start` in their row. `length` is a multiple of CHUNK.
 template <class Values>
 INLINE void prepare_group(Values values, int64_t start, int64_t length, const InputFactors& factors, InputBlock* block,
@@ -78,6 +94,9 @@ INLINE void prepare_group(Values values, int64_t start, int64_t length, const In
       }
     }
     totals.sum = total(sum);
+{% if layout.large_tile == "winograd" %}
+    totals.own_products = own_products(block->codes, least(BLOCK, length - first));
+{% endif %}
     if constexpr (INTEGER_DOT && !NESTED) totals.code_sums[0][0] = to_ints(splat(totals.sum))[0];
   }
 }

@@ -62,11 +62,7 @@ INLINE void tile(Weights weights, Lookahead& ahead, const InputBlock* inputs, in
     // Where both kinds of sum do not fit, the compiler has to be told which to keep in memory.
     if constexpr (Dot::RUNS && 2 * ROWS * VECTORS >= REGISTERS) asm volatile("" : "+m"(dots));
   } while (++chunk * CHUNK < length);
-
-  UNROLL for (int r = 0; r < ROWS; r++) {
-    const float scale = inputs[r].totals.scale, sum = inputs[r].totals.sum;
-    UNROLL for (int v = 0; v < VECTORS; v++) weights.grid.add(dots[r][v], scale, sum, weights.first + v, sums[r]);
-  }
+  weights.add_to(sums, dots, inputs);
 }
 
 // The fewer the rows, the wider the tile, so that there are enough independent sums.
@@ -118,17 +114,25 @@ __attribute__((noinline)) void many_rows(const Block& block, Lookahead& shared, 
       for (int pair = 0; pair < CHUNK_STEPS / 2; pair++) UNROLL for (int i = 0; i < 2; i++) UNROLL for (int v = 0; v < TILE_VECTORS; v++)
         operands[chunk * CHUNK_STEPS + 2 * pair + i][v] = packed.at(chunk, 2 * pair + i, v);
     }
+{% if layout.large_tile == "winograd" %}
+    const OwnProducts own(operands, length);
+{% endif %}
     for (int r = 0; r < rows; r += TILE_ROWS) {
       if (is_first && packed.first == 0) clear(sums + r, TILE_ROWS);
-{% if layout.on_matrix_unit %}
+{% if layout.large_tile == "amx" %}
       ahead.advance(TILE_ROWS * TILE_VECTORS * length / CHUNK);
       matrix_tile(operands, inputs + r, length, packed.grid, sums + r);
 {% else %}
       // Hides that every tile reads the same operands, or the compiler would copy them to the stack first.
       DecodedWeights decoded{packed, operands};
       asm volatile("" : "+r"(decoded.operands), "+r"(decoded.codes));
+{% if layout.large_tile == "winograd" %}
+      ahead.advance(TILE_ROWS * TILE_VECTORS * length / CHUNK);
+      winograd_tile(decoded, own, inputs + r, length, sums + r);
+{% else %}
       using Weights = std::conditional_t<READ_IN_PLACE, PackedWeights, DecodedWeights>;
       tile<TILE_ROWS, TILE_VECTORS, Weights>(decoded, ahead, inputs + r, length, sums + r);
+{% endif %}
 {% endif %}
       if (finish && (packed.first + TILE_VECTORS) * LANES >= width) (*finish)(r, r + TILE_ROWS);
     }
@@ -141,7 +145,7 @@ __attribute__((noinline)) void many_rows(const Block& block, Lookahead& shared, 
 __attribute__((noinline)) void multiply(const uint8_t* strip, const Band& band, int64_t padded_k, int width,
                                         float (*sums)[STRIP], RowsFunction finish) {
   const int rows = band.rows, tiled_rows = rows < FEWEST_TILED_ROWS ? 0 : rows / TILE_ROWS * TILE_ROWS;
-{% if layout.on_matrix_unit %}
+{% if layout.large_tile == "amx" %}
   const MatrixUnit unit(tiled_rows);
 {% endif %}
   Grid grid;

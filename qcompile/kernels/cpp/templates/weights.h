@@ -81,6 +81,14 @@ struct PackedWeights {
     return NESTED ? grid.multiple[first_chunk + chunk][first + v] : grid.multiple[0][0];
   }
 
+  template <int ROWS, int VECTORS>
+  INLINE void add_to(float (*sums)[STRIP], const Dot::Sum (&dots)[ROWS][VECTORS], const InputBlock* inputs) const {
+    UNROLL for (int r = 0; r < ROWS; r++) {
+      const float scale = inputs[r].totals.scale, sum = inputs[r].totals.sum;
+      UNROLL for (int v = 0; v < VECTORS; v++) grid.add(dots[r][v], scale, sum, first + v, sums[r]);
+    }
+  }
+
   // `step` counts within the chunk.
   INLINE Ints at(int chunk, int step, int v) const {
     if constexpr (Dot::DEPTH == PACKED_DEPTH) return decoded(chunk, step, v);
