@@ -27,6 +27,7 @@ from qcompile.passes.decompose import settle
 from qcompile.passes.fuse import fuse
 from qcompile.passes.lower import find_attentions, find_launches, lower
 from qcompile.passes.match import match
+from qcompile.passes.narrow import narrow
 from qcompile.passes.normalize import normalize
 from qcompile.passes.producers import fuse_producers
 from qcompile.passes.quantize import insert_quantize_dequantize
@@ -55,6 +56,7 @@ def build(
     trace: Trace,
 ) -> Program:
     graph = normalize(module)
+    narrow(graph)
     trace.stage("normalize", graph)
 
     sites, decompositions = match(graph, inputs)

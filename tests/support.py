@@ -19,6 +19,7 @@ from qcompile.passes.attention import fuse_attention
 from qcompile.passes.decompose import settle
 from qcompile.passes.fuse import fuse
 from qcompile.passes.match import match
+from qcompile.passes.narrow import narrow
 from qcompile.passes.normalize import normalize
 from qcompile.passes.producers import fuse_producers
 from qcompile.passes.quantize import insert_quantize_dequantize
@@ -100,6 +101,7 @@ def stages(model, *inputs, options=EXACT, dynamic=False):
 
     def backend(module, examples):
         graph = normalize(module)
+        narrow(graph)
         runnable = {}
 
         def keep(name):
