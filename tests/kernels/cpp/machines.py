@@ -49,7 +49,8 @@ def kernel_for(spec, isa, source=source):
     if not runs_here(AVX2):
         pytest.skip("needs a CPU with AVX2 to simulate the rest")
     flags = (*AVX2.flags, "-DSIMULATES_ONLY_AVX_VNNI") if isa is AVX_VNNI else ("-Wno-psabi",)
-    simulated = dataclasses.replace(isa, flags=(*flags, _REVISION), system_headers=_SCALARS)
+    # Optimizing vectors that the CPU lacks takes the compiler far longer than it saves.
+    simulated = dataclasses.replace(isa, flags=(*flags, "-O1", _REVISION), system_headers=_SCALARS)
     return launch.build(source.render(spec, simulated), source.parameters(spec), simulated)()
 
 
