@@ -221,9 +221,10 @@ class Bench:
             self.reference.config,
             {**machine, "a backend that computes nothing, ms": 1e3 * python},
         )
-        in_layers = sum(
-            weight.numel() for weight in self.reference.model.layers.parameters() if weight.dim() == 2
-        )
+        layers = self.reference.model.layers
+        # After the last attention, only the last token goes on.
+        skipped = {*layers[-1].mlp.parameters(), layers[-1].self_attn.o_proj.weight}
+        in_layers = sum(weight.numel() for weight in {*layers.parameters()} - skipped if weight.dim() == 2)
         in_attention = config.num_hidden_layers * config.num_attention_heads * config.head_dim * PROMPT
         for bits in ("int4", "int8"):
             if runner := self.runners.get(f"qcompile {bits}"):

@@ -18,6 +18,10 @@ template <class Choice, int... I> INLINE Floats shuffled(Floats a, Floats b, std
 template <int BIT, int FLIP> struct ByBit {
   static constexpr int of(int lane) { return (lane & BIT ? LANES : 0) + (lane ^ FLIP); }
 };
+// Every other lane of a and then of b, within each four. x86 has one instruction for that, and none for `ByBit` there.
+template <int FIRST> struct Alternate {
+  static constexpr int of(int lane) { return (lane & 2 ? LANES : 0) + lane / 4 * 4 + lane % 2 * 2 + FIRST; }
+};
 
 // Lane i of the result is the total of vectors[i].
 template <int COUNT = LANES> INLINE Floats totals(const Floats* vectors) {
@@ -27,7 +31,8 @@ template <int COUNT = LANES> INLINE Floats totals(const Floats* vectors) {
     constexpr int HALF = COUNT / 2;
     const Floats a = totals<HALF>(vectors), b = totals<HALF>(vectors + HALF);
     const auto lanes = std::make_integer_sequence<int, LANES>();
-    return shuffled<ByBit<HALF, 0>>(a, b, lanes) + shuffled<ByBit<HALF, HALF>>(a, b, lanes);
+    if constexpr (COUNT <= 4) return shuffled<Alternate<0>>(a, b, lanes) + shuffled<Alternate<1>>(a, b, lanes);
+    else return shuffled<ByBit<HALF, 0>>(a, b, lanes) + shuffled<ByBit<HALF, HALF>>(a, b, lanes);
   }
 }
 

@@ -71,24 +71,43 @@ template <class... Rest> INLINE Floats polynomial(Floats x, float constant, Rest
   else return fma(polynomial(x, rest...), x, splat(constant));
 }
 
+// e^x is `mantissa` times 2^doublings. The mantissa is near 2, so that the power is finite up to the largest float.
+struct Exponential {
+  Floats mantissa;
+  Ints doublings;
+
+  INLINE Exponential(Floats x, float lowest) {
+    x = x < lowest ? splat(lowest) : x;
+    x = x > 89.0f ? splat(89.0f) : x;
+    // Adding this leaves a whole number in the lowest bits.
+    const Floats rounder = splat(0x1.8p23f), shifted = fma(x, splat(1.44269504f), rounder), whole = shifted - rounder;
+    // ln 2 comes in two parts, of which the first has an exact product.
+    const Floats rest = fma(whole, splat(-1.42860677e-6f), fma(whole, splat(-0.693145752f), x));
+    mantissa = polynomial(rest, 2.0f, 2.0f, 2 / 2.0f, 2 / 6.0f, 2 / 24.0f, 2 / 120.0f, 2 / 720.0f);
+    doublings = (Ints)((Words)shifted - (Words)rounder - 1);
+  }
+};
+
+INLINE Floats two_to_the(Ints power) { return (Floats)(((Words)power + 127) << 23); }
+
+// Two factors, since one would leave the exponent range before the result does.
 INLINE Floats exp(Floats x) {
-  x = x < -104.0f ? splat(-104.0f) : x;
-  x = x > 89.0f ? splat(89.0f) : x;
-  const Floats doublings = round_to(x * 1.44269504f, splat(1.0f));
-  // ln 2 comes in two parts, of which the first has an exact product.
-  const Floats rest = fma(doublings, splat(-1.42860677e-6f), fma(doublings, splat(-0.693145752f), x));
-  const Floats series = polynomial(rest, 1.0f, 1.0f, 1 / 2.0f, 1 / 6.0f, 1 / 24.0f, 1 / 120.0f, 1 / 720.0f);
-  // Two factors, since one would leave the exponent range before the result does.
-  const Ints all = to_ints(doublings), half = all >> 1;
-  return series * (Floats)((half + 127) << 23) * (Floats)((all - half + 127) << 23);
+  const auto [mantissa, doublings] = Exponential(x, -104.0f);
+  return mantissa * two_to_the(doublings >> 1) * two_to_the((Ints)((Words)doublings - (Words)(doublings >> 1)));
 }
 
-INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exp(-x)); }
+// One factor will do here, as a tiny term is lost in the sum.
+INLINE Floats one_plus_exp(Floats x) {
+  const auto [mantissa, doublings] = Exponential(x, -86.0f);
+  return fma(mantissa, two_to_the(doublings), splat(1.0f));
+}
+
+INLINE Floats sigmoid(Floats x) { return 1.0f / one_plus_exp(-x); }
 
 // Near zero the closed forms below cancel, so a Taylor series takes over.
 INLINE Floats tanh(Floats x) {
   const Floats series = x * polynomial(x * x, 1.0f, -1 / 3.0f, 2 / 15.0f, -17 / 315.0f);
-  return magnitude(x) < 0.25f ? series : 1.0f - 2.0f / (exp(x + x) + 1.0f);
+  return magnitude(x) < 0.25f ? series : 1.0f - 2.0f / one_plus_exp(x + x);
 }
 
 // Abramowitz and Stegun, formula 7.1.26: within 1.5e-7.
