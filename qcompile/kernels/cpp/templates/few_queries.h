@@ -36,10 +36,6 @@ template <int COUNT = LANES> INLINE Floats totals(const Floats* vectors) {
   }
 }
 
-template <class T> INLINE void prefetch(const T* head, int depth) {
-  UNROLL for (int byte = 0; byte < depth * int(sizeof(T)); byte += 64) __builtin_prefetch((const char*)head + byte, 0, 2);
-}
-
 // The products of ROWS queries with LANES keys, of which those from `count` on repeat the last.
 INLINE void dots(const Problem& p, const float (*queries)[PADDED_DEPTH], int64_t b, int64_t head, int64_t first,
                  int64_t count, Floats* results) {

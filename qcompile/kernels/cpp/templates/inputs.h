@@ -7,7 +7,7 @@ struct Totals {
   // Other formats have the block's in first place.
   int16_t code_sums[2][2];
 {% if layout.large_tile == "winograd" %}
-  int32_t own_products;  // see winograd.h
+  int32_t own_products;  // for winograd.h: the first half of every four codes, dotted with the second
 {% endif %}
 };
 
@@ -55,19 +55,6 @@ INLINE Floats round_input(Floats x) {
   return round_to(x, (power < 0x1p-6f ? splat(0x1p-6f) : power) * 0.125f);
 }
 
-{% if layout.large_tile == "winograd" %}
-// The dot of the first half of every four codes with the second.
-INLINE int32_t own_products(const int16_t* codes, int64_t length) {
-  typedef uint64_t Fours __attribute__((vector_size(4 * LANES)));
-  Ints sum = {};
-  for (int64_t k = 0; k < length; k += 2 * LANES) {
-    const Fours fours = read<Fours>(codes + k);
-    sum += dot_pairs((Ints)fours, (Ints)(fours >> 32));
-  }
-  return reduce<int32_t>(sum, [](auto a, auto b) { return a + b; });
-}
-
-{% endif %}
 // Values that share a scale, from `start` in their row. `length` is a multiple of CHUNK.
 template <class Values>
 INLINE void prepare_group(Values values, int64_t start, int64_t length, const InputFactors& factors, InputBlock* block,
@@ -77,8 +64,10 @@ INLINE void prepare_group(Values values, int64_t start, int64_t length, const In
   };
   const float scale = input_scale(scaled, length, factors), inverse = 1.0f / scale;
   for (int64_t first = 0; first < length; first += BLOCK, block += rows) {
+    // The next row's. A row's blocks lie too far apart for the hardware to foresee.
+    UNROLL for (size_t byte = 0; byte < sizeof *block; byte += 64) __builtin_prefetch((char*)(block + 1) + byte + 63, 1);
     Totals& totals = block->totals = {scale};
-    Floats sum = {};
+    Floats sum = {}{{ ", twice_own = {}" if layout.large_tile == "winograd" }};
     for (int64_t chunk = 0; chunk < least(BLOCK, length - first); chunk += CHUNK) {
       UNROLL for (int64_t k = 0; k < CHUNK; k += LANES) {
         Floats codes = scaled(first + chunk + k);
@@ -86,6 +75,9 @@ INLINE void prepare_group(Values values, int64_t start, int64_t length, const In
         else if constexpr (COLUMN_SCALED && std::is_same_v<Dot::Input, BFloat16>) codes = rounded<BFloat16>(codes);
         store(block->codes + chunk + k, codes);
         sum += codes;
+{% if layout.large_tile == "winograd" %}
+        twice_own = fma(codes, with_pairs_swapped(codes), twice_own);  // exact, as it stays below 2^24
+{% endif %}
       }
       if constexpr (INTEGER_DOT && NESTED) {
         const uint64_t index = (start + first + chunk) / uint64_t(CHUNK);
@@ -95,7 +87,7 @@ INLINE void prepare_group(Values values, int64_t start, int64_t length, const In
     }
     totals.sum = total(sum);
 {% if layout.large_tile == "winograd" %}
-    totals.own_products = own_products(block->codes, least(BLOCK, length - first));
+    totals.own_products = total(twice_own) / 2;
 {% endif %}
     if constexpr (INTEGER_DOT && !NESTED) totals.code_sums[0][0] = to_ints(splat(totals.sum))[0];
   }

@@ -30,6 +30,7 @@ struct Queries {
     count = least(WIDE, p.S * GROUP - first_row), any = {}, all = {0, p.T}, has_holes = ADDS_MASK;
     for (int lane = 0; lane < WIDE; lane++) {
       const int64_t row = first_row + least(lane, count - 1), h = group * GROUP + row % GROUP, s = row / GROUP;
+      prefetch(p.result.at(b, h, s), VALUE_DEPTH);
       alignas(64) float query[PADDED_DEPTH];
       for (int d = 0; d < DEPTH; d += LANES) store(query + d, load(p.queries.at(b, h, s) + d, DEPTH - d) * SCALE);
       for (int d = 0; d < DEPTH; d++) write((float*)scaled[d] + lane, query[d]);

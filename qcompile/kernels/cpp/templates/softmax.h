@@ -17,6 +17,10 @@ template <class T> INLINE Pair load_pair(const T* from, int64_t count) {
   return {load(from, count), load(from + LANES, count - LANES)};
 }
 
+template <class T> INLINE void prefetch(const T* head, int depth) {
+  UNROLL for (int byte = 0; byte < depth * int(sizeof(T)); byte += 64) __builtin_prefetch((const char*)head + byte, 0, 2);
+}
+
 // What `load` leaves out of a head.
 template <class T> INLINE constexpr float unit(const Strided<const T>&) { return std::is_same_v<T, Float8> ? 256 : 1; }
 

@@ -32,6 +32,12 @@ template <int HALF> INLINE Ints in_both_halves(Shorts pairs) {
   return (Ints)result;
 }
 
+INLINE Floats with_pairs_swapped(Floats values) {
+  Floats result;
+  UNROLL for (int lane = 0; lane < LANES; lane++) result[lane] = values[lane ^ 2];
+  return result;
+}
+
 // Lane by lane, since a vector whose address is taken stays in memory.
 template <class Part, int FIRST, class Vector, int... I> INLINE Part part_of(Vector values, std::integer_sequence<int, I...>) {
   return Part{values[FIRST + I]...};
