@@ -71,7 +71,7 @@ def narrow(graph: Graph) -> None:
 
 def _pick(node: Node) -> _Pick | None:
     source, index = ir.value(node.args[0]), node.args[1]
-    if not isinstance(source, Tensor):
+    if not dynamo.is_plain_tensor(source):
         return None
     places: list[Any] = list(index) if isinstance(index, tuple) else [index]
     first_axis = -len(places) if places[:1] == [...] else -source.dim()

@@ -87,7 +87,7 @@ INLINE void prepare_group(Values values, int64_t start, int64_t length, const In
     }
     totals.sum = total(sum);
 {% if layout.large_tile == "winograd" %}
-    totals.own_products = total(twice_own) / 2;
+    totals.own_products = to_ints(splat(total(twice_own) / 2))[0];
 {% endif %}
     if constexpr (INTEGER_DOT && !NESTED) totals.code_sums[0][0] = to_ints(splat(totals.sum))[0];
   }
