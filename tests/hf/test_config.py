@@ -164,6 +164,7 @@ def test_bad_settings(folder):
         Auto.from_pretrained(folder)
 
 
+@pytest.mark.slow
 def test_experts_are_quantized_as_they_load_and_round_trip(tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 4}
     config = transformers.MixtralConfig(**sizes, num_hidden_layers=1, num_local_experts=4, vocab_size=500)

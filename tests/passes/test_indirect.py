@@ -268,6 +268,7 @@ def test_the_fast_path_of_an_encoder_layer(mask):
     assert_close(results["fuse"], layer(x))
 
 
+@pytest.mark.slow
 def test_a_whole_transformer_runs_on_the_kernels():
     model = ternary(nn.Transformer(WIDTH, 4, 2, 2, 256, batch_first=True))
     x, y = torch.randn(2, 5, WIDTH), torch.randn(2, 7, WIDTH)

@@ -169,7 +169,9 @@ def test_kernels_with_norms_of_ragged_rows(options, width, dtype, step, device):
     assert layer.kernels[0] == f"normalize_and_{step}_input"
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 def test_a_decoder_of_any_length(device):
     model = tiny_llama(layers=3, initializer_range=0.02).model.to(device)
     run = torch.compile(model, backend="qcompile", options=OPTIONS if device == "cpu" else {}, dynamic=True)
