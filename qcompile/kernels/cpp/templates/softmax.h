@@ -37,7 +37,7 @@ INLINE Floats weights_of(Floats scores, Floats top) {
   const Floats x = (scores - (top == HIDDEN ? Floats() : top)) * 1.44269504f, shifted = x + 0x1.8p23f;
   const Floats series = polynomial(x - (shifted - 0x1.8p23f), 1.0f, 0.693147181f, 0.240226507f, 0.0555041087f,
                                    0.00961812911f, 0.00133335581f, 0.000154035304f);
-  return x < -100.0f ? Floats() : series * (Floats)(((Words)shifted + 127) << 23);
+  return x < -100.0f ? Floats() : series * two_to_the((Ints)shifted);
 }
 
 // A query sees no key outside [first, end).
