@@ -1,6 +1,7 @@
 // A band of rows times one strip.
 
 constexpr int CHUNK_STEPS = CHUNK / Dot::DEPTH;
+constexpr int FEW_ROWS = 4;  // the most in a tile that decodes its own weights
 
 // Asks for the weights that come next, in the order of memory and in step with the arithmetic, so that neither
 // waits for the other. All the tiles of a block together ask for one block.
@@ -26,14 +27,15 @@ INLINE void prefetch_inputs(const InputBlock* inputs, int chunk) {
 // Adds one block, `length` long, of ROWS x VECTORS products to `sums`.
 template <int ROWS, int VECTORS, class Weights>
 INLINE void tile(Weights weights, Lookahead& ahead, const InputBlock* inputs, int length, float (*sums)[STRIP]) {
+  constexpr bool IS_LARGE = ROWS > FEW_ROWS;
   // Unrolled any further, GCC spills the large tile of a shallow dot.
-  constexpr int UNROLLED = (ROWS == TILE_ROWS && Dot::DEPTH < 4 ? 1 : 4) * PLANES;
+  constexpr int UNROLLED = (IS_LARGE && Dot::DEPTH < 4 ? 1 : 4) * PLANES;
   Dot::Sum dots[ROWS][VECTORS];
   UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < VECTORS; v++)
     dots[r][v] = weights.grid.start(inputs[r].totals, weights.first + v);
   int chunk = 0;
   do {
-    if constexpr (ROWS == TILE_ROWS) prefetch_inputs(inputs + 2 * ROWS, chunk);
+    if constexpr (IS_LARGE) prefetch_inputs(inputs + 2 * ROWS, chunk);
     if constexpr (ROWS > 1) ahead.advance(ROWS * VECTORS);
     Dot::Sum run[ROWS][VECTORS];
     UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < VECTORS; v++)
@@ -164,7 +166,7 @@ __attribute__((noinline)) void multiply(const uint8_t* strip, const Band& band, 
       ahead = shared;
     }
     int r = tiled_rows;
-    for (; rows - r >= 4; r += 4) few_rows<4>(weights, ahead, inputs + r, length, width, sums + r);
+    for (; rows - r >= FEW_ROWS; r += FEW_ROWS) few_rows<FEW_ROWS>(weights, ahead, inputs + r, length, width, sums + r);
     if ((rows - r) & 2) few_rows<2>(weights, ahead, inputs + r, length, width, sums + r), r += 2;
     if (r < rows) few_rows<1>(weights, ahead, inputs + r, length, width, sums + r);
     strip += length * ROW_BYTES;
