@@ -31,6 +31,7 @@ from qcompile.passes.narrow import narrow
 from qcompile.passes.normalize import normalize
 from qcompile.passes.producers import fuse_producers
 from qcompile.passes.quantize import insert_quantize_dequantize
+from qcompile.passes.widen import widen
 from qcompile.plan import Decision
 
 
@@ -73,6 +74,7 @@ def build(
     fuse(graph)
     fuse_producers(graph, targets)
     fuse_attention(graph, targets)
+    widen(graph)
     trace.stage("fuse", graph)
 
     launches = find_launches(graph, targets)

@@ -23,6 +23,7 @@ from qcompile.passes.narrow import narrow
 from qcompile.passes.normalize import normalize
 from qcompile.passes.producers import fuse_producers
 from qcompile.passes.quantize import insert_quantize_dequantize
+from qcompile.passes.widen import widen
 from qcompile.plan import Paths, plan
 
 WIDTH = 256
@@ -119,6 +120,7 @@ def stages(model, *inputs, options=EXACT, dynamic=False):
         fuse(graph)
         for fusion in (fuse_producers, fuse_attention):
             fusion(graph, lambda device: target_for(device, options.get("emulate")))
+        widen(graph)
         keep("fuse")
         graphs.append(graph)
         return lambda *arguments: runnable[stage](*arguments)

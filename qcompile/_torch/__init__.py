@@ -16,6 +16,13 @@ def may_use_amx() -> bool:
     return torch.cpu._init_amx()
 
 
+def lacks_cpu_products(dtype: torch.dtype) -> bool:
+    """Whether oneDNN, to which torch leaves its 16-bit products, has none for this CPU."""
+    name = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)
+    has_onednn = torch.backends.mkldnn.is_available()
+    return bool(name and has_onednn) and not getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
+
+
 def use_one_core_in_this_thread() -> None:
     """Unlike `torch.set_num_threads`, it leaves other threads alone."""
     torch.get_num_threads()  # torch sets a new thread's count on first use, which would undo ours

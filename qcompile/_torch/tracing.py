@@ -41,3 +41,5 @@ def trace(function: Callable[..., Any], values: Sequence[Any], autocasts: Sequen
 
 
 untraced = disable_proxy_modes_tracing
+keeping_symbols = enable_python_dispatcher
+"""Outside it, an op on fake tensors may fix their symbolic sizes at the traced values."""
