@@ -10,14 +10,15 @@ INLINE Floats load(const bool* from) { return to_floats(load_bytes(from)); }
 
 INLINE void store(float* to, Floats values) { write(to, values); }
 INLINE void store(Float16* to, Floats values) { write(to, to_float16(values)); }
-INLINE void store(BFloat16* to, Floats values) {
 {% if isa.has_bf16 %}
-  write(to, _mm512_cvtneps_pbh((__m512)values));
+INLINE void store(BFloat16* to, Floats values) { write(to, _mm512_cvtneps_pbh((__m512)values)); }
 {% else %}
+INLINE Words with_bfloat16_on_top(Floats values) {
   const Words bits = (Words)values;
-  write(to, narrow(values == values ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : Words() + 0x7FC0));
-{% endif %}
+  return values == values ? bits + 0x7FFF + (bits >> 16 & 1) : Words() + 0x7FC00000;
 }
+INLINE void store(BFloat16* to, Floats values) { write(to, narrow(with_bfloat16_on_top(values) >> 16)); }
+{% endif %}
 
 // Not `memcpy`, nor a loop that the compiler turns into it: a call, however rare, keeps its caller's sums in memory.
 template <class T> INLINE void copy_few(T* to, const T* from, int64_t count) {
@@ -46,6 +47,9 @@ template <class T> INLINE Floats rounded(Floats values) {
   store(lanes, values);
   return load(lanes);
 }
+{% if not isa.has_bf16 %}
+template <> INLINE Floats rounded<BFloat16>(Floats values) { return (Floats)(with_bfloat16_on_top(values) & 0xFFFF0000); }
+{% endif %}
 
 INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7FFFFFFF); }
 INLINE Floats with_sign_of(Floats size, Floats x) { return (Floats)((Words)size | ((Words)x & 0x80000000)); }

@@ -79,13 +79,15 @@ INLINE void few_rows(PackedWeights weights, Lookahead& ahead, const InputBlock* 
 }
 
 // Any function of a run of the band's rows. As a template's argument, each would get its own copy of the tiles.
+// It is copied before it runs, or its captures would be read again after every store.
 class RowsFunction {
   void (*call)(const void*, int, int);
   const void* function;
 
  public:
   template <class Function> RowsFunction(const Function& function)
-      : call([](const void* function, int first, int end) { (*(const Function*)function)(first, end); }), function(&function) {}
+      : call([](const void* function, int first, int end) { Function{*(const Function*)function}(first, end); }),
+        function(&function) {}
   void operator()(int first, int end) const { call(function, first, end); }
 };
 
