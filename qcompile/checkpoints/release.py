@@ -12,10 +12,11 @@ from qcompile import _torch, algorithms, numerics, uses
 from qcompile._torch import dynamo
 from qcompile.checkpoints import families
 from qcompile.checkpoints.families import Family, Kin
-from qcompile.weights import calibrations, kinds, logical, records, store, watch
+from qcompile.weights import calibrations, kinds, logical, records, store
 from qcompile.weights.calibrations import Calibration
 from qcompile.weights.held import Held, Place
 from qcompile.weights.jobs import Job, run_all
+from qcompile.weights.mappings import FileMappings
 from qcompile.weights.packing import Pack
 from qcompile.weights.records import Record
 from qcompile.weights.released import parameter_for
@@ -91,7 +92,8 @@ def keep_in_float(model: nn.Module, reasons: Mapping[str, str], origin: Any) -> 
 
 def give_memory_back(model: nn.Module) -> None:
     """One small tensor would keep a whole checkpoint mapped, and the allocator keeps what is freed."""
+    mapped = FileMappings()
     for tensor in (*model.parameters(), *model.buffers()):
-        if type(tensor) in (Tensor, nn.Parameter) and tensor.numel() and watch.is_mapped(tensor):
+        if type(tensor) in (Tensor, nn.Parameter) and tensor.numel() and tensor in mapped:
             _torch.move_to_own_memory(tensor)
     _torch.trim_heap()

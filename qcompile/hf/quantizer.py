@@ -24,8 +24,9 @@ from qcompile.hf.config import METHOD
 from qcompile.hf.generation import compile_for_generate
 from qcompile.kernels import target_for
 from qcompile.reading import matrix_shape
-from qcompile.weights import kinds, watch
+from qcompile.weights import kinds
 from qcompile.weights.held import Place
+from qcompile.weights.mappings import FileMappings
 from qcompile.weights.packing import Pack
 
 log = logging.getLogger("qcompile")
@@ -138,7 +139,7 @@ class Quantizer(HfQuantizer):
         kin, place = self._awaited[name]
         weight: Any = released(kin, place, values.dtype, values.device)
         # Pages of the file count as the process's memory from when they are read until it drops them.
-        is_mapped = self._is_from_files and watch.is_mapped(values)
+        is_mapped = self._is_from_files and values in FileMappings()
         weight.held.requantize(values, when_done=_torch.drop_pages if is_mapped else None)
         return weight  # type: ignore[no-any-return]
 

@@ -9,13 +9,13 @@ import ctypes
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import torch
 import xxhash
 from torch import Tensor
 
 from qcompile import _torch
+from qcompile.weights.mappings import FileMappings
 
 _watches: dict[int, "Watch"] = {}
 
@@ -40,7 +40,8 @@ class Watch:
 
 def read(weights: Sequence[Tensor]) -> None:
     """Starts to watch the weights, and takes the checksum of those that may have changed."""
-    watches = [_watch(weight) for weight in weights]
+    mapped = FileMappings()
+    watches = [_watch(weight, mapped) for weight in weights]
     views = list(map(_view, weights))
     unread = {
         (watch, view): w
@@ -75,7 +76,7 @@ def _view(weight: Tensor) -> Hashable:
 
 def begin(tensor: Tensor) -> bool:
     """Starts to watch the tensor, and tells whether its storage could be marked."""
-    _watch(tensor)
+    _watch(tensor, FileMappings())
     return _torch.is_copy_on_write(tensor)
 
 
@@ -124,34 +125,17 @@ class _Sample:
         return (weight.view(torch.uint8) if weight.itemsize == 1 else weight.detach()).take(self._places)
 
 
-def _watch(weight: Tensor) -> Watch:
+def _watch(weight: Tensor, mapped: FileMappings) -> Watch:
     """The storage's watch, with all that it knew dropped if a write may have happened."""
     if not _torch.is_copy_on_write(weight):
         distrust(weight)
-        if not _torch.mark_copy_on_write(weight) and is_mapped(weight):
+        if not _torch.mark_copy_on_write(weight) and weight in mapped:
             _torch.move_to_own_memory(weight)
             _torch.mark_copy_on_write(weight)
     storage = _torch.storage_id(weight)
     if storage not in _watches:
         _watches[storage] = Watch(weight)
     return _watches[storage]
-
-
-def is_mapped(weight: Tensor) -> bool:
-    """Whether the weight lies in a private file mapping, as those from safetensors do.
-
-    Nobody else can write to that, so a copy serves as well. NumPy's and shared memory must stay in place.
-    """
-    maps = Path("/proc/self/maps")
-    if weight.device.type != "cpu" or not maps.exists():
-        return False
-    address = weight.data_ptr()
-    for line in maps.read_bytes().splitlines():
-        span, permissions, _, _, inode = line.split()[:5]
-        start, end = span.split(b"-")
-        if int(start, 16) <= address < int(end, 16):
-            return permissions.endswith(b"p") and inode != b"0"
-    return False
 
 
 def _checksum(weight: Tensor) -> Hashable:
