@@ -1,7 +1,6 @@
 """Moves the 16-bit convolutions and products that stay torch's to fp32, on CPUs that cannot multiply 16 bits.
 
-There torch falls back on loops that take up to sixty times as long. Those sum in fp32 as well, and the result
-is still rounded to its dtype.
+There torch falls back on loops that take up to sixty times as long. Results are still rounded to their dtype.
 """
 
 import torch
