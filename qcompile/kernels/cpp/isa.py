@@ -18,7 +18,7 @@ class Dot(NamedTuple):
     """How many values of K lie side by side in the packed weights."""
 
 
-VNNI, SDOT, MADDUBS, MADD = Dot("vnni", 4), Dot("sdot", 4), Dot("maddubs", 4), Dot("madd", 2)
+VNNI, SDOT, MADDUBS, OPPOSED = Dot("vnni", 4), Dot("sdot", 4), Dot("maddubs", 4), Dot("opposed", 4)
 # These two read the same bytes, so one packed copy serves inputs of any dtype.
 FLOAT, BF16 = Dot("float", 1), Dot("bf16", 1)
 
@@ -62,7 +62,7 @@ AVX2 = Isa(
     "avx2.h",
     lanes=8,
     registers=16,
-    int8_dot=MADD,
+    int8_dot=OPPOSED,
     int4_dot=MADDUBS,
     features=("avx2", "fma3", "f16c"),
     flags=("-mavx2", "-mfma", "-mf16c"),

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from qcompile.kernels.cpp.isa import BF16, FLOAT, MADD, Dot, Isa
+from qcompile.kernels.cpp.isa import BF16, FLOAT, OPPOSED, Dot, Isa
 from qcompile.kernels.cpp.memory import empty_bytes
 from qcompile.numerics import QuantizedWeight, given_input_scale, grouped
 from qcompile.schemes import NEST, NESTED_GROUP, Scheme, WeightFormat
@@ -37,7 +37,7 @@ class Layout(NamedTuple):
     dot: Dot
     block: int
     """How far along K a tile sums before it rescales: within one header's reach and one input group."""
-    large_tile: Literal["amx", "winograd"] | None
+    large_tile: Literal["amx", "opposed"] | None
     """The header whose tile serves many rows, in place of the one in `tiles.h`."""
 
 
@@ -54,11 +54,12 @@ def layout_for(scheme: Scheme, isa: Isa, input_dtype: torch.dtype = torch.float3
         fits_bf16 = inputs is not None or (input_dtype == torch.bfloat16 and not weights.centred)
         dot = BF16 if isa.has_bf16 and fits_bf16 else FLOAT
     # The first limit keeps a block's decoded weights and inputs in L1, and its integer sums exact in fp32.
-    limits = 256 if dot.packed_depth == 4 else 128, header_interval(weights), inputs and inputs.group_length
+    longest = 128 if dot in (FLOAT, BF16, OPPOSED) else 256
+    limits = longest, header_interval(weights), inputs and inputs.group_length
     block = min(filter(None, limits))
     if isa.has_matrix_unit and dot != FLOAT:
         return Layout(dot, block, "amx")
-    return Layout(dot, block, "winograd" if dot == MADD else None)
+    return Layout(dot, block, "opposed" if dot == OPPOSED else None)
 
 
 def pack(weights: Sequence[QuantizedWeight], scheme: Scheme, isa: Isa) -> Tensor:
@@ -114,7 +115,7 @@ def _strips(weight: QuantizedWeight, rows: slice, depth: int) -> Tensor:
     ]
 
     # Moving `depth` codes as one wider integer makes the transpose that many times cheaper.
-    lane = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[depth]
+    lane = {1: torch.uint8, 4: torch.int32}[depth]
     codes = weight.codes[rows].view(torch.uint8)
     lanes = pad(codes, (0, -k % group)).view(lane)
     if format.bits == 4:

@@ -10,7 +10,7 @@ import torch
 
 from qcompile import epilogue
 from qcompile.gemm import WIDEST_NORM, GemmSpec
-from qcompile.kernels.cpp.isa import VNNI, Isa
+from qcompile.kernels.cpp.isa import OPPOSED, VNNI, Isa
 from qcompile.kernels.cpp.pack import CHUNK, STRIP, Layout, header_interval, layout_for
 from qcompile.numerics import SMALLEST_SCALE
 from qcompile.schemes import Scheme
@@ -25,11 +25,10 @@ TYPES = {
 
 STACK_BYTES = 64 << 10
 
-_LARGE_TILES = {"amx": (16, 16), "winograd": (4, 16), None: (6, 12)}
-"""A tile's rows, and the fewest rows for which it pays to decode the weights first."""
+_LARGE_TILES = {"amx": (16, 16, 192), "opposed": (2, 24, 256), None: (6, 12, 192)}
+"""A tile's rows, the fewest for which it pays to decode the weights first, and the most that share that."""
 
 _TUNING = {
-    "BAND": 192,  # rows that share the decoding of a block of weights
     "TASKS_A_THREAD": 4,
     "PREFETCH_BYTES": 2048,
     "ROUND_BYTES": 4 << 20,
@@ -93,14 +92,16 @@ def render(spec: GemmSpec, isa: Isa) -> str:
 
 def constants(scheme: Scheme, isa: Isa, layout: Layout) -> dict[str, bool | int | float]:
     weights, inputs = scheme
-    tile_rows, fewest_tiled_rows = _LARGE_TILES[layout.large_tile]
+    tile_rows, fewest_tiled_rows, band = _LARGE_TILES[layout.large_tile]
     return {
         "LANES": isa.lanes,
         "REGISTERS": isa.registers,
         "TILE_ROWS": tile_rows,
-        "TILE_VECTORS": isa.registers // 8,
+        "TILE_VECTORS": 32 // isa.lanes if layout.dot == OPPOSED else isa.registers // 8,
         "FEWEST_TILED_ROWS": fewest_tiled_rows,
+        "BAND": band,
         "READ_IN_PLACE": layout.dot == VNNI and weights.bits == 8 and not layout.large_tile,
+        "OPPOSED": layout.dot == OPPOSED,
         "STRIP": STRIP,
         "CHUNK": CHUNK,
         "BLOCK": layout.block,

@@ -221,6 +221,14 @@ def test_integer_sums_are_exact_at_the_extremes(isa, scheme):
         assert fused_with(scheme, isa, x, top * signs).equal(x @ (top * signs).T)
 
 
+@pytest.mark.parametrize("isa", [AVX2, AVX512], ids=lambda isa: isa.name)
+@pytest.mark.parametrize("m", [3, 81])
+def test_no_signs_saturate_the_byte_instruction(isa, m):
+    steps = torch.cartesian_prod(*[torch.tensor([-127.0, 0.0, 127.0])] * 4)
+    x, matrix = steps[-m:].repeat(1, 64), steps.repeat(1, 64)
+    assert fused_with(INT8, isa, x, matrix).equal(x @ matrix.T)
+
+
 @on_every_isa([INT8, NESTED, COVERING_SCHEMES[3], COVERING_SCHEMES[7], FP8])
 def test_rows_do_not_affect_each_other(isa, scheme):
     x, matrix = torch.randn(17, 200), torch.randn(40, 200)
@@ -358,7 +366,7 @@ def test_the_large_tile_compiles_to_dots_on_registers(isa, weights, dot):
     loop = max(
         re.split(r"^\.L\d+:|^\tj\w+\t", function, flags=re.MULTILINE), key=lambda block: block.count(dot)
     )
-    # Winograd's tile has fewer sums, to leave registers for two steps' weights.
+    # The opposed tile has fewer sums, as its rows share no weights.
     sums = isa.registers // 2 if dot == "vpmaddwd" else isa.registers * 3 // 4
     assert loop.count(dot) >= (4 if isa is AMX else sums)
     if isa not in (PORTABLE, AMX):

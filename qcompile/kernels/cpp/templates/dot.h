@@ -37,14 +37,21 @@ struct Dot {
   static INLINE Ints step(Ints sum, Ints weights, Ints inputs) {
     return (Ints)((Shorts)sum + (Shorts)X86(maddubs_epi16)((Register)weights, (Register)inputs));
   }
-{% elif layout.dot.name == "madd" %}
-  // Two weights times two inputs, all widened to 16 bits: the byte instruction saturates on 8-bit weights.
-  using Input = int16_t;
+{% elif layout.dot.name == "opposed" %}
+  // Four 8-bit weights times four inputs. The byte instruction adds its products in pairs, and saturates unless a
+  // pair's inputs differ in sign. Where they do not, the second is negated and meets its weight's complement:
+  //
+  //   w * x = (255 - w) * -x + 255 * x
+  //
+  // The last term belongs to the row alone.
+  using Input = int8_t;
   using Sum = Ints;
-  static constexpr int DEPTH = 2, RUNS = false, BIAS = 0;
-  static INLINE Ints codes(const uint8_t* from) { return load_byte_pairs(from); }
+  static constexpr int DEPTH = 4, RUNS = false, BIAS = 0;
+  static INLINE Ints codes(const uint8_t* from) { return read<Ints>(from); }
   static INLINE Ints operand(Ints codes) { return codes; }
-  static INLINE Ints step(Ints sum, Ints weights, Ints inputs) { return sum + dot_pairs(weights, inputs); }
+  static INLINE Ints pairs(Ints weights, Ints inputs) { return (Ints)X86(maddubs_epi16)((Register)weights, (Register)inputs); }
+  static INLINE Ints widened(Ints pairs) { return dot_pairs(pairs, Ints() + 0x10001); }
+  static INLINE Ints step(Ints sum, Ints weights, Ints inputs) { return sum + widened(pairs(weights, inputs)); }
 {% elif layout.dot.name == "bf16" %}
   // Two weights times two inputs in bf16, which holds every code and every fp8 value exactly.
   using Input = BFloat16;

@@ -4,17 +4,42 @@
 struct Totals {
   float scale, sum;
   // For integer dots. A nest has those of its even chunks and its odd ones, and zero for those outside the block.
-  // Other formats have the block's in first place.
+  // Other formats have the block's in first place, and next to it that of the codes which were then negated.
   int16_t code_sums[2][2];
-{% if layout.large_tile == "winograd" %}
-  int32_t own_products;  // for winograd.h: the first half of every four codes, dotted with the second
-{% endif %}
 };
+
+// The dot `opposed` needs a step's weights as they are, or with the second, the fourth or both complemented.
+constexpr int FORMS = OPPOSED ? 4 : 1, FORM_BYTES = TILE_VECTORS * sizeof(Ints);
+struct alignas(FORM_BYTES) Form { uint32_t complements; };
+constexpr Form FORM[] = {0, 0xFF00, 0xFF000000, 0xFF00FF00};
 
 // BLOCK consecutive values of one row.
 struct InputBlock {
   Dot::Input codes[BLOCK];
   Totals totals;
+{% if layout.dot.name == "opposed" %}
+  uint16_t forms[BLOCK / Dot::DEPTH];  // each step's, as an offset in bytes
+
+  INLINE Ints complements(int step) const { return read<int32_t>((const char*)FORM + forms[step]) - Ints(); }
+
+  // Gives the two codes of each pair opposite signs.
+  INLINE void oppose(int64_t length) {
+    typedef int16_t Pairs __attribute__((vector_size(CHUNK)));
+    typedef uint32_t Steps __attribute__((vector_size(CHUNK)));
+    Pairs negated = {};
+    for (int64_t k = 0; k < length; k += CHUNK) {
+      const Pairs pairs = read<Pairs>(codes + k), alike = ~(pairs ^ (Pairs)((Steps)pairs << 8)) >> 15, second = alike & -256;
+      write(codes + k, (pairs ^ second) - second);
+      negated += (pairs & second) >> 8;
+      const Steps bits = (Steps)alike & (2 * FORM_BYTES << 16 | FORM_BYTES), form = bits | bits >> 16;
+      UNROLL for (int step = 0; step < CHUNK / Dot::DEPTH; step++) forms[k / Dot::DEPTH + step] = form[step];
+    }
+    totals.code_sums[0][1] = reduce<int16_t, CHUNK / 2>(negated, [](auto a, auto b) { return a + b; });
+  }
+{% else %}
+
+  INLINE Ints complements(int step) const { return Ints(); }
+{% endif %}
 };
 
 // Up to BAND rows, laid out [block][row] so that the tiles read one forward stream.
@@ -67,7 +92,7 @@ INLINE void prepare_group(Values values, int64_t start, int64_t length, const In
     // The next row's. A row's blocks lie too far apart for the hardware to foresee.
     UNROLL for (size_t byte = 0; byte < sizeof *block; byte += 64) __builtin_prefetch((char*)(block + 1) + byte + 63, 1);
     Totals& totals = block->totals = {scale};
-    Floats sum = {}{{ ", twice_own = {}" if layout.large_tile == "winograd" }};
+    Floats sum = {};
     for (int64_t chunk = 0; chunk < least(BLOCK, length - first); chunk += CHUNK) {
       UNROLL for (int64_t k = 0; k < CHUNK; k += LANES) {
         Floats codes = scaled(first + chunk + k);
@@ -75,9 +100,6 @@ INLINE void prepare_group(Values values, int64_t start, int64_t length, const In
         else if constexpr (COLUMN_SCALED && std::is_same_v<Dot::Input, BFloat16>) codes = rounded<BFloat16>(codes);
         store(block->codes + chunk + k, codes);
         sum += codes;
-{% if layout.large_tile == "winograd" %}
-        twice_own = fma(codes, with_pairs_swapped(codes), twice_own);  // exact, as it stays below 2^24
-{% endif %}
       }
       if constexpr (INTEGER_DOT && NESTED) {
         const uint64_t index = (start + first + chunk) / uint64_t(CHUNK);
@@ -86,8 +108,8 @@ INLINE void prepare_group(Values values, int64_t start, int64_t length, const In
       }
     }
     totals.sum = total(sum);
-{% if layout.large_tile == "winograd" %}
-    totals.own_products = to_ints(splat(total(twice_own) / 2))[0];
+{% if layout.dot.name == "opposed" %}
+    block->oppose(least(BLOCK, length - first));
 {% endif %}
     if constexpr (INTEGER_DOT && !NESTED) totals.code_sums[0][0] = to_ints(splat(totals.sum))[0];
   }

@@ -1,7 +1,8 @@
 // A band of rows times one strip.
 
 constexpr int CHUNK_STEPS = CHUNK / Dot::DEPTH;
-constexpr int FEW_ROWS = 4;  // the most in a tile that decodes its own weights
+// The most rows in a tile that decodes its own weights. Rows cannot share complemented ones, so they go wide.
+constexpr int FEW_ROWS = OPPOSED ? 2 : 4;
 
 // Asks for the weights that come next, in the order of memory and in step with the arithmetic, so that neither
 // waits for the other. All the tiles of a block together ask for one block.
@@ -52,7 +53,9 @@ INLINE void tile(Weights weights, Lookahead& ahead, const InputBlock* inputs, in
       }
       UNROLL for (int r = 0; r < ROWS; r++) {
         const Ints x = read<int32_t>(inputs[r].codes + chunk * CHUNK + step * Dot::DEPTH) - Ints();
-        UNROLL for (int v = 0; v < VECTORS; v++) run[r][v] = Dot::step(run[r][v], ROWS > 1 ? w[v] : weights.at(chunk, step, v), x);
+        const Ints complements = inputs[r].complements(chunk * CHUNK_STEPS + step);
+        UNROLL for (int v = 0; v < VECTORS; v++)
+          run[r][v] = Dot::step(run[r][v], (ROWS > 1 ? w[v] : weights.at(chunk, step, v)) ^ complements, x);
         // Without this the compiler regroups the integer sums and runs out of registers.
         UNROLL for (int v = 0; v < VECTORS; v++) IN_REGISTER(run[r][v]);
       }
@@ -112,15 +115,16 @@ INLINE void clear(float (*sums)[STRIP], int rows) {
 __attribute__((noinline)) void many_rows(const Block& block, Lookahead& shared, int rows, int width, float (*sums)[STRIP]) {
   auto [packed, inputs, length, is_first, finish] = block;
   Lookahead ahead = shared;
-  alignas(64) Ints operands[BLOCK / Dot::DEPTH][TILE_VECTORS];
+  alignas(64) Ints operands[BLOCK / Dot::DEPTH * FORMS][TILE_VECTORS];
   for (; packed.first * LANES < width; packed.first += TILE_VECTORS) {
     if constexpr (!READ_IN_PLACE) for (int chunk = 0; chunk * CHUNK < length; chunk++) {
-      for (int pair = 0; pair < CHUNK_STEPS / 2; pair++) UNROLL for (int i = 0; i < 2; i++) UNROLL for (int v = 0; v < TILE_VECTORS; v++)
-        operands[chunk * CHUNK_STEPS + 2 * pair + i][v] = packed.at(chunk, 2 * pair + i, v);
+      for (int pair = 0; pair < CHUNK_STEPS / 2; pair++) UNROLL for (int i = 0; i < 2; i++) {
+        Ints w[TILE_VECTORS];
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) w[v] = packed.at(chunk, 2 * pair + i, v);
+        UNROLL for (int form = 0; form < FORMS; form++) UNROLL for (int v = 0; v < TILE_VECTORS; v++)
+          operands[(chunk * CHUNK_STEPS + 2 * pair + i) * FORMS + form][v] = w[v] ^ int32_t(FORM[form].complements);
+      }
     }
-{% if layout.large_tile == "winograd" %}
-    const OwnProducts own(operands, length);
-{% endif %}
     for (int r = 0; r < rows; r += TILE_ROWS) {
       if (is_first && packed.first == 0) clear(sums + r, TILE_ROWS);
 {% if layout.large_tile == "amx" %}
@@ -130,9 +134,9 @@ __attribute__((noinline)) void many_rows(const Block& block, Lookahead& shared, 
       // Hides that every tile reads the same operands, or the compiler would copy them to the stack first.
       DecodedWeights decoded{packed, operands};
       asm volatile("" : "+r"(decoded.operands), "+r"(decoded.codes));
-{% if layout.large_tile == "winograd" %}
+{% if layout.large_tile == "opposed" %}
       ahead.advance(TILE_ROWS * TILE_VECTORS * length / CHUNK);
-      winograd_tile(decoded, own, inputs + r, length, sums + r);
+      opposed_tile(decoded, inputs + r, length, sums + r);
 {% else %}
       using Weights = std::conditional_t<READ_IN_PLACE, PackedWeights, DecodedWeights>;
       tile<TILE_ROWS, TILE_VECTORS, Weights>(decoded, ahead, inputs + r, length, sums + r);
@@ -169,7 +173,7 @@ __attribute__((noinline)) void multiply(const uint8_t* strip, const Band& band, 
     }
     int r = tiled_rows;
     for (; rows - r >= FEW_ROWS; r += FEW_ROWS) few_rows<FEW_ROWS>(weights, ahead, inputs + r, length, width, sums + r);
-    if ((rows - r) & 2) few_rows<2>(weights, ahead, inputs + r, length, width, sums + r), r += 2;
+    if (FEW_ROWS > 2 && rows - r >= 2) few_rows<2>(weights, ahead, inputs + r, length, width, sums + r), r += 2;
     if (r < rows) few_rows<1>(weights, ahead, inputs + r, length, width, sums + r);
     strip += length * ROW_BYTES;
   }

@@ -32,12 +32,6 @@ template <int HALF> INLINE Ints in_both_halves(Shorts pairs) {
   return (Ints)result;
 }
 
-INLINE Floats with_pairs_swapped(Floats values) {
-  Floats result;
-  UNROLL for (int lane = 0; lane < LANES; lane++) result[lane] = values[lane ^ 2];
-  return result;
-}
-
 // Lane by lane, since a vector whose address is taken stays in memory.
 template <class Part, int FIRST, class Vector, int... I> INLINE Part part_of(Vector values, std::integer_sequence<int, I...>) {
   return Part{values[FIRST + I]...};
@@ -48,7 +42,7 @@ template <class T, int COUNT = LANES, class Vector, class Combine> INLINE T redu
   if constexpr (COUNT == 2) {
     return combine(values[0], values[1]);
   } else {
-    typedef T Half __attribute__((vector_size(2 * COUNT)));
+    typedef T Half __attribute__((vector_size(sizeof(T) * COUNT / 2)));
     const auto lanes = std::make_integer_sequence<int, COUNT / 2>();
     return reduce<T, COUNT / 2>(combine(part_of<Half, 0>(values, lanes), part_of<Half, COUNT / 2>(values, lanes)), combine);
   }

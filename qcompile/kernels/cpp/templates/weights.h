@@ -10,6 +10,9 @@ INLINE int64_t strip_bytes(int64_t padded_k) {
   return (WEIGHT_GROUP ? ceil_div(padded_k, WEIGHT_GROUP) : 1) * HEADER_BYTES + padded_k * ROW_BYTES;
 }
 
+// What a block's two `code_sums` are multiplied by, given the zero points.
+INLINE Ints sum_factors(Ints zeros) { return OPPOSED ? (Dot::BIAS - zeros & 0xFFFF) | 255 << 16 : Dot::BIAS - zeros; }
+
 // What the codes of the current group stand for.
 struct Grid {
   static constexpr int CHUNKS = NESTED ? WEIGHT_GROUP / CHUNK : 1;
@@ -27,7 +30,7 @@ struct Grid {
       scale[v] = FLOAT_SCALES ? load((const float*)header + n) : load((const BFloat16*)header + n);
       if constexpr (OFFSETS) offset[v] = load((const BFloat16*)rest + n);
       if constexpr (NESTED) read_nest(read<Shorts>(rest + 4 * n), v);
-      else if constexpr (ZERO_POINTS && INTEGER_DOT) minus_zero[0][v] = Dot::BIAS - load_bytes(rest + n);
+      else if constexpr (ZERO_POINTS && INTEGER_DOT) minus_zero[0][v] = sum_factors(load_bytes(rest + n));
       else if constexpr (ZERO_POINTS) minus_zero[0][v] = (Ints)to_floats(Dot::BIAS - load_bytes(rest + n));
     }
   }
@@ -53,7 +56,7 @@ struct Grid {
   INLINE Dot::Sum start(const Totals& inputs, int v) const {
     if constexpr (!INTEGER_DOT) return Dot::Sum();
     const auto sums = [&](int odd) { return read<int32_t>(inputs.code_sums[odd]) - Ints(); };
-    const Ints first = dot_pairs(ZERO_POINTS || NESTED ? minus_zero[0][v] : Ints() + (Dot::BIAS - MIDDLE_CODE), sums(0));
+    const Ints first = dot_pairs(ZERO_POINTS || NESTED ? minus_zero[0][v] : sum_factors(Ints() + MIDDLE_CODE), sums(0));
     return (Dot::Sum)(NESTED ? add_pairs(first, minus_zero[1][v], sums(1)) : first);
   }
 
