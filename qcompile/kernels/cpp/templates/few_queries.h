@@ -7,14 +7,6 @@ struct Partial {
   float sums[PADDED_VALUE_DEPTH], top, total;
 };
 
-// Lane i of the result is lane `Choice::of(i)` of a and b laid end to end.
-template <class Choice, int... I> INLINE Floats shuffled(Floats a, Floats b, std::integer_sequence<int, I...>) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, Choice::of(I)...);
-#else
-  return __builtin_shuffle(a, b, Ints{Choice::of(I)...});
-#endif
-}
 template <int BIT, int FLIP> struct ByBit {
   static constexpr int of(int lane) { return (lane & BIT ? LANES : 0) + (lane ^ FLIP); }
 };

@@ -6,7 +6,7 @@ typedef Floats Wide[WIDE_VECTORS];
 
 // sums[i] += the sum over j of factors[i * APART + j * ALONG] * terms[j], for TALL values of i.
 template <int APART, int ALONG> INLINE void add_products(const float* factors, const Wide* terms, int count, Wide* sums) {
-  _Pragma("GCC unroll 4") for (int j = 0; j < count; j++) {
+  _Pragma("GCC unroll 16") for (int j = 0; j < count; j++) {
     Wide term;
     UNROLL for (int v = 0; v < WIDE_VECTORS; v++) {
       term[v] = terms[j][v];
@@ -14,6 +14,30 @@ template <int APART, int ALONG> INLINE void add_products(const float* factors, c
     }
     UNROLL for (int i = 0; i < TALL; i++) UNROLL for (int v = 0; v < WIDE_VECTORS; v++)
       sums[i][v] = fma(splat(factors[i * APART + j * ALONG]), term[v], sums[i][v]);
+  }
+}
+
+// Of two rows that are BIT apart, the lower or the upper once their blocks off the diagonal have changed places.
+template <int BIT, int UPPER> struct Exchanged {
+  static constexpr int of(int lane) { return (lane & BIT ? LANES : 0) + (lane & ~BIT) + UPPER * BIT; }
+};
+
+template <int BIT = LANES / 2> INLINE void transpose(Floats (&rows)[LANES]) {
+  const auto lanes = std::make_integer_sequence<int, LANES>();
+  UNROLL for (int i = 0; i < LANES; i++) if (!(i & BIT)) {
+    const Floats a = rows[i], b = rows[i | BIT];
+    rows[i] = shuffled<Exchanged<BIT, 0>>(a, b, lanes), rows[i | BIT] = shuffled<Exchanged<BIT, 1>>(a, b, lanes);
+  }
+  if constexpr (BIT > 1) transpose<BIT / 2>(rows);
+}
+
+// Turns each square of LANES vectors from a vector for each query into one for each dimension, or back.
+INLINE void transpose_squares(Wide* vectors, int depth) {
+  for (int d = 0; d < depth; d += LANES) for (int v = 0; v < WIDE_VECTORS; v++) {
+    Floats square[LANES];
+    UNROLL for (int i = 0; i < LANES; i++) square[i] = vectors[d + i][v];
+    transpose(square);
+    UNROLL for (int i = 0; i < LANES; i++) vectors[d + i][v] = square[i];
   }
 }
 
@@ -31,9 +55,8 @@ struct Queries {
     for (int lane = 0; lane < WIDE; lane++) {
       const int64_t row = first_row + least(lane, count - 1), h = group * GROUP + row % GROUP, s = row / GROUP;
       prefetch(p.result.at(b, h, s), VALUE_DEPTH);
-      alignas(64) float query[PADDED_DEPTH];
-      for (int d = 0; d < DEPTH; d += LANES) store(query + d, load(p.queries.at(b, h, s) + d, DEPTH - d) * SCALE);
-      for (int d = 0; d < DEPTH; d++) write((float*)scaled[d] + lane, query[d]);
+      for (int d = 0; d < DEPTH; d += LANES)
+        scaled[d + lane % LANES][lane / LANES] = load(p.queries.at(b, h, s) + d, DEPTH - d) * SCALE;
       masks[lane] = p.mask.at(b, h, s);
       const bool repeats = MASKED && lane && masks[lane] == masks[lane - 1];
       const Sight sight = sights[lane] = repeats ? sights[lane - 1] : sight_of(p, b, h, s, {0, p.T});
@@ -42,13 +65,14 @@ struct Queries {
       any = any.with(sight);
       all = {sight.first > all.first ? sight.first : all.first, least(sight.end, all.end)};
     }
+    transpose_squares(scaled, DEPTH);
     if (has_holes) all = {};
     memset(sums, 0, sizeof sums);
     for (int v = 0; v < WIDE_VECTORS; v++) top[v] = splat(HIDDEN), total[v] = Floats();
   }
 
   // Hides the scores of the `length` keys from `first` on that a query may not see.
-  INLINE void hide(Wide* scores, int64_t first, int length) const {
+  void hide(Wide* scores, int64_t first, int length) const {
     for (int v = 0; v < WIDE_VECTORS; v++) {
       Floats from, to;
       for (int lane = 0; lane < LANES; lane++)
@@ -72,7 +96,11 @@ struct Queries {
       add_products<PADDED_DEPTH, 1>(keys + t * PADDED_DEPTH, scaled, DEPTH, tile);
       UNROLL for (int i = 0; i < TALL; i++) UNROLL for (int v = 0; v < WIDE_VECTORS; v++) scores[t + i][v] = tile[i][v];
     }
-    if (first < all.first || first + length > all.end) hide(scores, first, length);
+    // All the queries see the keys from `open` up to `shut`.
+    const auto within = [=](int64_t lowest, int64_t t) { return int(t < lowest ? lowest : least(t, length)); };
+    const int open = within(0, all.first - first), shut = within(open, all.end - first);
+    if (open > 0) hide(scores, first, open);
+    if (shut < length) hide(scores + shut, first + shut, length - shut);
 
     Wide highest, sum = {};
     UNROLL for (int v = 0; v < WIDE_VECTORS; v++) highest[v] = top[v];
@@ -92,10 +120,11 @@ struct Queries {
     }
   }
 
-  void finish(const Problem& p, int64_t b, int64_t group, int64_t first_row) const {
+  void finish(const Problem& p, int64_t b, int64_t group, int64_t first_row) {
+    transpose_squares(sums, VALUE_DEPTH);
     for (int lane = 0; lane < count; lane++) {
-      alignas(64) float result[PADDED_VALUE_DEPTH] = {};
-      for (int d = 0; d < VALUE_DEPTH; d++) result[d] = read<float>((const float*)sums[d] + lane);
+      alignas(64) float result[PADDED_VALUE_DEPTH];
+      for (int d = 0; d < VALUE_DEPTH; d += LANES) store(result + d, sums[d + lane % LANES][lane / LANES]);
       const int64_t row = first_row + lane;
       store_result(p, b, group * GROUP + row % GROUP, row / GROUP, result, read<float>((const float*)total + lane));
     }

@@ -1,4 +1,4 @@
-// What both paths of the attention kernel share: reading heads and masks, and the exponential.
+// What both paths of the attention kernel share: reading heads and masks, shuffling, and the exponential.
 
 constexpr float HIDDEN = -__builtin_inff();
 constexpr int PADDED_DEPTH = (DEPTH + 31) / 32 * 32, PADDED_VALUE_DEPTH = (VALUE_DEPTH + 31) / 32 * 32;
@@ -28,6 +28,15 @@ template <class T> INLINE float scalar(const T* from) { return load(from, 1)[0];
 INLINE float scalar(const BFloat16* from) {
   const uint32_t bits = uint32_t(from->bits) << 16;
   return read<float>(&bits);
+}
+
+// Lane i of the result is lane `Choice::of(i)` of a and b laid end to end.
+template <class Choice, int... I> INLINE Floats shuffled(Floats a, Floats b, std::integer_sequence<int, I...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Choice::of(I)...);
+#else
+  return __builtin_shuffle(a, b, Ints{Choice::of(I)...});
+#endif
 }
 
 INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
