@@ -53,7 +53,6 @@ template <class Result, class To, class From, class Vector> Result convert_lanes
 
 #define _mm512_cvtepu8_epi32 convert_lanes<__m512i, int32_t, uint8_t>
 #define _mm512_cvtepi8_epi32 convert_lanes<__m512i, int32_t, int8_t>
-#define _mm512_cvtepu8_epi16 convert_lanes<__m512i, int16_t, uint8_t>
 #define _mm512_cvtepi8_epi16 convert_lanes<__m512i, int16_t, int8_t>
 #define _mm256_cvtepi8_epi16 convert_lanes<__m256i, int16_t, int8_t>
 #define _mm512_cvtepu16_epi32 convert_lanes<__m512i, int32_t, uint16_t>
